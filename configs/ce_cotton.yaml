@@ -1,0 +1,3 @@
+# Cross-entropy, matched to pel_cotton.yaml
+data:
+  class_path: leafnet.Cotton80

@@ -1,0 +1,17 @@
+# Cross-entropy, matched to taxonomic_plantclef2024.yaml
+data:
+  class_path: leafnet.PlantCLEF2024
+  init_args:
+    image_size: 224
+    framing: crop
+    crop_share: 1.0
+    batch_size: 32
+    augmentation: {rotation: 10, translation: 0.15, scale: [0.8, 1.2], shear: 10}
+model:
+  optimizer:
+    init_args: {lr: 0.01, weight_decay: 0}
+  scheduler:
+    init_args:
+      milestones: [30, 60, 90]
+trainer:
+  max_epochs: 100

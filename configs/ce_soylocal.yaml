@@ -1,0 +1,3 @@
+# Cross-entropy, matched to pel_soylocal.yaml
+data:
+  class_path: leafnet.SoyLocal

@@ -1,0 +1,6 @@
+# PEL on SoyLocal
+data:
+  class_path: leafnet.SoyLocal
+model:
+  criterion:
+    class_path: leafnet.PELLoss

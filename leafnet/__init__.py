@@ -1,0 +1,54 @@
+"""Name a plant from pictures of its leaves.
+
+Names load on first use, so that the command line, and prediction with an exported model, never wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from leafnet.data.benchmarks import *  # noqa: F403
+    from leafnet.data.datamodule import LeafDataModule as LeafDataModule
+    from leafnet.inference.identifier import Identifier as Identifier
+    from leafnet.nn.losses.pel import PELLoss as PELLoss
+    from leafnet.nn.losses.taxonomic import TaxonomicLoss as TaxonomicLoss
+    from leafnet.nn.prototypes import PrototypeBank as PrototypeBank
+    from leafnet.taxonomy import Taxonomy as Taxonomy
+    from leafnet.training.module import LeafClassifier as LeafClassifier
+
+_EXPORTS = {
+    "data.benchmarks": [
+        *("Cotton80", "SoyLocal", "SoyGene", "SoyGlobal", "SoyAgeing", "SoyCultivar200", "SweetCherry"),
+        *("PlantCLEF2015", "PlantCLEF2017", "PlantCLEF2024", "PlantNet300K", "INat2021Plants"),
+    ],
+    "data.datamodule": ["LeafDataModule"],
+    "data.index": ["Index", "Record"],
+    "data.synthetic": ["draw_leaves"],
+    "errors": ["LeafnetError"],
+    "images": ["Preprocessing"],
+    "inference.answers": ["Answer"],
+    "inference.enroll": ["enroll"],
+    "inference.export": ["export"],
+    "inference.identifier": ["Identifier"],
+    "nn.augment": ["Augmentation"],
+    "nn.backbones": ["Backbone"],
+    "nn.losses.pel": ["PELLoss"],
+    "nn.losses.taxonomic": ["TaxonomicLoss"],
+    "nn.prototypes": ["PrototypeBank"],
+    "taxonomy": ["Taxonomy"],
+    "training.frozen": ["FrozenPrototypes"],
+    "training.metrics": ["RankAccuracy"],
+    "training.module": ["LeafClassifier"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'leafnet' has no attribute '{name}'")
+    return getattr(import_module(f"leafnet.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

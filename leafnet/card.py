@@ -1,0 +1,67 @@
+"""Everything about a model except its weights. It travels as JSON inside checkpoints and exported files."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from leafnet.calibration import MIN_IMAGES, Calibration
+from leafnet.errors import LeafnetError
+from leafnet.images import Preprocessing
+from leafnet.taxonomy import Taxonomy
+
+FORMAT = 1
+
+
+def check_format(found: object, what: object) -> None:
+    if found != FORMAT:
+        raise LeafnetError(f"{what} has format {found}, and this leafnet reads format {FORMAT}. Upgrade leafnet.")
+
+
+@dataclass
+class ModelCard:
+    """What is needed to rebuild a model and to read its outputs.
+
+    Attributes:
+        network: The arguments that rebuild the architecture, and its `kind`.
+        trained_hashes: The content hashes of the images that it was trained on.
+        data_fingerprint: The images, names and split of its run.
+    """
+
+    taxonomy: Taxonomy
+    preprocessing: Preprocessing
+    network: dict[str, Any]
+    calibration: Calibration | None = None
+    trained_hashes: list[str] = field(default_factory=list)
+    data_fingerprint: str = ""
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "format": FORMAT,
+                **vars(self),
+                "taxonomy": self.taxonomy.to_dict(),
+                "preprocessing": asdict(self.preprocessing),
+                "calibration": self.calibration and asdict(self.calibration),
+            }
+        )
+
+    @classmethod
+    def from_json(cls, text: str | bytes, source: object = "The model") -> "ModelCard":
+        fields = json.loads(text)
+        check_format(fields.pop("format", None), source)
+        return cls(
+            taxonomy=Taxonomy(**fields.pop("taxonomy")),
+            preprocessing=Preprocessing(**fields.pop("preprocessing")),
+            calibration=Calibration(**found) if (found := fields.pop("calibration")) else None,
+            **fields,
+        )
+
+    def trust_notes(self) -> list[str]:
+        """What someone who relies on this model's confidences should be told."""
+        if self.calibration:
+            return self.calibration.caveats
+        remedy = "Add images" if self.network["kind"] == "prototypes" else "Use quick.yaml, or --data.val_share 0.2"
+        return [
+            f"This model is not calibrated: it had fewer than {MIN_IMAGES} held-out images. Its confidences are raw, "
+            f"and every verdict is 'uncertain'. {remedy}."
+        ]

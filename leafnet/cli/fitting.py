@@ -1,0 +1,122 @@
+"""`leafnet fit` and `leafnet demo`."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from leafnet.cli.printing import print_results
+from leafnet.errors import LeafnetError, some
+from leafnet.runs import RunFolder, experiment_settings
+
+if TYPE_CHECKING:
+    from leafnet.cli.lightning import Command
+
+
+def fit(arguments: list[str]) -> None:
+    from leafnet.cli.lightning import Command
+
+    run_fit(Command("fit", arguments))
+
+
+def run_fit(command: "Command") -> RunFolder:
+    from lightning.pytorch.loggers import WandbLogger
+
+    from leafnet.training.callbacks import MetricsTable, RunRecorder, TestCurve, out_of_time
+    from leafnet.training.dashboard import Dashboard
+    from leafnet.training.results import write_results
+
+    started, settings, text = time.monotonic(), command.config, command.dump()
+    config = yaml.safe_load(text)
+    # Only the first process writes, so the others need not agree with it on a new folder's name.
+    recipe = command.configs[0].stem if command.configs else "run"
+    run = RunFolder(Path(settings.run_dir).expanduser()) if settings.run_dir else RunFolder.fresh(recipe)
+    check_run_folder(run, config)
+
+    loggers = command.given("logger")
+    dashboards = [Dashboard(logger, run, config) for logger in loggers if isinstance(logger, WandbLogger)]
+    callbacks = [RunRecorder(run, text), *dashboards, *[TestCurve()] * settings.test_curve]
+    trainer = command.make_trainer(callbacks, [MetricsTable(run), *loggers])
+    model, data = command.model, command.datamodule
+    if run.results.exists():
+        if trainer.is_global_zero:
+            print(f"{run.path} has already finished.")
+            print_results(run.read_results())
+        return run
+
+    with sole_writer(run, trainer.is_global_zero):
+        resume = run.checkpoint if run.checkpoint.exists() else settings.ckpt_path
+        if resume and trainer.is_global_zero:
+            print(f"Resuming from {resume}")
+        trainer.fit(model, datamodule=data, ckpt_path=resume)
+        if out_of_time(trainer):
+            print(f"Stopped by --trainer.max_time. The same command with --run_dir {run.path} goes on from here.")
+            return run
+        results = write_results(trainer, model, data, run, started)
+        if trainer.is_global_zero:
+            print_results(results)
+            print(f"Saved in {run.path}. Name new images with: leafnet predict {run.path} PATH")
+    return run
+
+
+def check_run_folder(run: RunFolder, config: dict[str, Any]) -> None:
+    """Refuse a folder where this config would overwrite someone's work."""
+    if run.path.is_file():
+        raise LeafnetError(f"{run.path} is a file. Give --run_dir a folder.")
+    if not run.is_run():
+        if taken := run.taken_names():
+            raise LeafnetError(f"{run.path} is not a run, but holds {some(taken)}. Give --run_dir a new folder.")
+    elif run.checkpoint.exists() or run.results.exists():
+        then, now = experiment_settings(run.read_config()), experiment_settings(config)
+        changes = [f"{key}: {then.get(key)} then, {now.get(key)} now" for key in then | now if then.get(key) != now.get(key)]
+        if changes:
+            raise LeafnetError(f"{run.path} holds a run with another config ({some(changes, 3)}). Use a new --run_dir.")
+
+
+@contextmanager
+def sole_writer(run: RunFolder, is_writer: bool) -> Iterator[None]:
+    """Keep a second `fit` out of the folder. One that fails before writing anything leaves no folder behind."""
+    if not is_writer:
+        yield
+        return
+    made = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
+    run.path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(run.path / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise LeafnetError(f"Another leafnet fit is running in {run.path}. Wait, or use a new --run_dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if not run.is_run():
+            (run.path / ".lock").unlink(missing_ok=True)
+            for folder in made:
+                if not any(folder.iterdir()):
+                    folder.rmdir()
+
+
+def demo(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "leafnet demo", description="Fit quick.yaml and write a report. Other options are passed on to `fit`."
+    )
+    parser.add_argument("folder", nargs="?", help="your own photos; by default, synthetic leaves are drawn")
+    has_folder = bool(arguments) and not arguments[0].startswith("-")
+    if {"-h", "--help"} & set(arguments):
+        parser.parse_args(["--help"])
+
+    from leafnet.cli.lightning import Command
+    from leafnet.data.synthetic import demo_folder
+    from leafnet.report.page import write_report
+
+    root = arguments[0] if has_folder else demo_folder()
+    if not has_folder:
+        print("Fitting synthetic leaves that leafnet drew itself. The score says nothing about real plants.")
+    run = run_fit(Command("fit", ["--config", "quick.yaml", f"--data.root={root}", *arguments[has_folder:]]))
+    print(f"Report: {write_report(run)}")

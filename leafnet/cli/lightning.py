@@ -1,0 +1,156 @@
+"""LightningCLI with leafnet's defaults, recipes by bare name, and flags that win wherever they stand."""
+
+import logging
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import Namespace
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+import leafnet.data.benchmarks
+import leafnet.nn.losses.pel
+import leafnet.nn.losses.taxonomic  # noqa: F401 - imported classes can be named without their module.
+from leafnet.errors import LeafnetError
+from leafnet.recipes import find_config
+from leafnet.training.callbacks import AtomicCheckpoints, RunProgressBar
+from leafnet.training.hardware import has_fast_bf16, keep_freed_memory, resolve_accelerator
+from leafnet.training.module import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER, LeafClassifier
+
+PATH_SETTINGS = ("data.init_args.root", "data.init_args.taxonomy", "model.weights")
+NOISE = (
+    ".*smaller than the logging interval.*",
+    ".*in eval mode at the start of training.*",
+    ".*does not have many workers.*",
+    r".*sync_dist=True.*",
+    r".*LeafSpec.* is deprecated.*",
+    ".*it is recommended to use `Trainer.devices=1.*",
+    ".*that ended before the epoch ended.*",
+)
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise LeafnetError(f"{message}\nSee `{self.prog} --help` for the options.") from ex
+
+
+def as_config(factory: partial[Any]) -> dict[str, Any]:
+    return {"class_path": f"{factory.func.__module__}.{factory.func.__name__}", "init_args": factory.keywords}
+
+
+def split_configs(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    """The config files, in order, and the other arguments."""
+    configs, flags, rest = [], [], iter(arguments)
+    for argument in rest:
+        name, equals, value = argument.partition("=")
+        if name in ("--config", "-c"):
+            configs.append(find_config(value if equals else next(rest, "")))
+        else:
+            flags.append(argument)
+    return configs, flags
+
+
+class Command(LightningCLI):
+    """Parses one command line and makes its objects. The caller makes the Trainer, with `make_trainer`, and runs it.
+
+    Args:
+        name: The subcommand.
+        arguments: What followed it.
+        start: Settings that come before all others.
+    """
+
+    def __init__(self, name: str, arguments: list[str], start: dict[str, Any] | None = None) -> None:
+        self.name, self.start = name, start
+        self.configs, self.flags = split_configs(arguments)
+        # A researcher's own classes lie in her working folder, or beside her config.
+        for folder in (Path.cwd(), *(config.resolve().parent for config in self.configs)):
+            if str(folder) not in sys.path:
+                sys.path.append(str(folder))
+        for logger in ("lightning.pytorch", "lightning.fabric", "httpx", "huggingface_hub"):
+            logging.getLogger(logger).setLevel(logging.ERROR if logger.startswith("h") else logging.WARNING)
+        for message in NOISE:
+            warnings.filterwarnings("ignore", message)
+        keep_freed_memory()
+        try:
+            super().__init__(
+                LeafClassifier,
+                run=False,
+                seed_everything_default=0,
+                trainer_defaults={"max_epochs": 120, "enable_model_summary": False, "num_sanity_val_steps": 0},
+                parser_class=Parser,
+                parser_kwargs={"prog": f"leafnet {name}"},
+                save_config_callback=None,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+        except (ValueError, yaml.YAMLError) as error:
+            raise LeafnetError(f"{error}\nSee `leafnet {name} --help` for the options.") from error
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to start from, or to score.")
+        if self.name == "fit":
+            parser.add_argument("--run_dir", type=str | None, help="The run folder. By default, a new one in runs/.")
+            parser.add_argument(
+                "--test_curve", type=bool, default=False, help="Log test accuracy after every epoch. It selects nothing."
+            )
+        else:
+            parser.add_argument("--output", type=str | None, help="A new folder for results.json and predictions.csv.")
+        parser.set_defaults(
+            {
+                "data": {"class_path": "leafnet.LeafDataModule"},
+                "model.criterion": {"class_path": "torch.nn.CrossEntropyLoss"},
+                "model.optimizer": as_config(DEFAULT_OPTIMIZER),
+                "model.scheduler": as_config(DEFAULT_SCHEDULER),
+            }
+        )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        import json
+
+        start = [f"--config={json.dumps(self.start)}"] if self.start else []
+        self.config = parser.parse_args([*start, *(f"--config={config}" for config in self.configs), *self.flags])
+        for key in PATH_SETTINGS:  # So that the stored config works from any folder.
+            if isinstance(value := self.config.get(key), str | Path):
+                self.config[key] = str(Path(value).expanduser().resolve())
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        """Put off until `make_trainer`, since the run folder is not known yet."""
+
+    def dump(self) -> str:
+        """The resolved config, less what belongs to this one call."""
+        config = self.config.clone()
+        config.update(Namespace(ckpt_path=None, run_dir=None))
+        return self.parser.dump(config, skip_none=False, format="yaml")
+
+    def given(self, name: str) -> list[Any]:
+        """The Trainer's callbacks, loggers or plugins from the config, as a list."""
+        value = self.config_init.trainer[name]
+        return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
+
+    def make_trainer(self, callbacks: list[Any], loggers: list[Any]) -> Trainer:
+        from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+        from lightning.pytorch.plugins.io import CheckpointIO
+
+        options = dict(vars(self.config_init.trainer))
+        accelerator = resolve_accelerator(options["accelerator"])
+        callbacks, plugins = [*self.given("callbacks"), *callbacks], self.given("plugins")
+        if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(RunProgressBar(refresh_rate=1 if accelerator == "cpu" and sys.stdout.isatty() else 20))
+        if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+            plugins.append(AtomicCheckpoints())
+        if options["precision"] is None and has_fast_bf16(accelerator) and not any(hasattr(p, "precision") for p in plugins):
+            options["precision"] = "bf16-mixed"
+        if options["benchmark"] is None and not options["deterministic"]:
+            options["benchmark"] = True  # Every batch has one shape, so cuDNN's search is paid once.
+        options["sync_batchnorm"] = options["sync_batchnorm"] or accelerator == "cuda"
+        # With a Checkpoint among the callbacks Lightning adds none of its own.
+        options["enable_checkpointing"] = self.name == "fit" or any(isinstance(c, ModelCheckpoint) for c in callbacks)
+        try:
+            return Trainer(**options | {"callbacks": callbacks, "plugins": plugins, "logger": loggers or False})
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise LeafnetError(f"The --trainer options do not work here: {error}") from error

@@ -1,0 +1,61 @@
+"""The dispatcher. It imports a command only to run it, so that help is instant and `predict` can do without torch."""
+
+import io
+import sys
+from importlib import import_module
+
+from leafnet.errors import LeafnetError
+
+# name: (module, function, what it does)
+COMMANDS = {
+    "demo": ("fitting", "demo", "fit synthetic leaves, or a folder of your own, and write a report"),
+    "fit": ("fitting", "fit", "train by a recipe, then score the test split once"),
+    "repeat": ("repeat", "repeat", "fit over several seeds or splits, then compare them"),
+    "validate": ("scoring", "validate", "score a run's validation images"),
+    "test": ("scoring", "test", "score a run's test images, or other data"),
+    "predict": ("models", "predict", "name the plants in images, folders or tables"),
+    "enroll": ("models", "enroll", "add classes or photos to a model without retraining"),
+    "export": ("models", "export", "write a model as one ONNX file"),
+    "inspect": ("reports", "inspect", "look for faults in a data set"),
+    "report": ("reports", "report", "write a run's HTML report"),
+    "compare": ("reports", "compare", "set runs side by side, with intervals and paired tests"),
+    "recipes": ("reports", "recipes", "list the shipped recipes"),
+}
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, _, summary) in COMMANDS.items())
+    return (
+        f"usage: leafnet COMMAND [options]\n\nName a plant from pictures of its leaves.\n\n{commands}\n\n"
+        "Start with `leafnet fit --config quick.yaml --data.root DIR`. `leafnet COMMAND --help` gives the options."
+    )
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run one command, and return its exit status. `sys.argv` is left whole, since DDP launches it again."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash a console that cannot show it.
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(usage())
+        return 0
+    if arguments[0] == "--version":
+        from importlib.metadata import version
+
+        print("leafnet", version("leafnet"))
+        return 0
+    if arguments[0] not in COMMANDS:
+        print(f"leafnet: there is no command '{arguments[0]}'. Choose from: {', '.join(COMMANDS)}.", file=sys.stderr)
+        return 2
+    module, function, _ = COMMANDS[arguments[0]]
+    try:
+        return getattr(import_module(f"leafnet.cli.{module}"), function)(arguments[1:]) or 0
+    except LeafnetError as error:
+        print(f"leafnet: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        sys.stdout = io.StringIO()  # The reader, such as `head`, has left; there is nothing more to flush.
+    except OSError as error:
+        print(f"leafnet: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1

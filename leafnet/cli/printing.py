@@ -1,0 +1,54 @@
+"""Tables and results for the terminal."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+TITLES = {"cross_validation": "Cross-validated on the training images", "val": "Validation", "test": "Test"}
+
+
+def printable(cell: object) -> str:
+    """Text as it is, except that a name cannot send control codes to the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], "" if cell is None else str(cell))
+
+
+def text_table(rows: Sequence[Mapping[str, Any]], indent: str = "") -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [[printable(name) for name in names], *([printable(row.get(name)) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    def line(cells: Sequence[object]) -> str:
+        return "| " + " | ".join(re.sub(r"([\\|<>*`\[\]])", r"\\\1", printable(cell)) for cell in cells) + " |"
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return "\n".join([line(names), "|---" * len(names) + "|", *(line([row.get(n) for n in names]) for row in rows)])
+
+
+def print_results(results: Mapping[str, Any]) -> None:
+    from leafnet.report.statistics import accuracy_rows
+
+    for part, title in TITLES.items():
+        if (scores := results.get(part)) is None:
+            continue
+        if "ranks" not in scores:
+            print(f"{title}: {scores['accuracy']:.2%} after epoch {scores['epoch']}")
+            continue
+        print(f"{title}, {scores['count']:,} images{' (optimistic)' if scores.get('optimistic') else ''}:")
+        print(text_table(accuracy_rows(scores), indent="  "))
+        if scores.get("left_out"):
+            print(f"  Left out: {scores['left_out']:,} images that the model was trained on.")
+        if scores.get("unscorable"):
+            print(f"  Not scored: {scores['unscorable']:,} images whose class has no other to learn from.")
+        if scores.get("grouped") is False:
+            print("  Each image was taken as a separate plant. If some share one, name it with --data.group_by.")
+    if not results.keys() & TITLES.keys():
+        print("Every image was trained on, so there is no score.")
+    if best := results.get("best_test_epoch"):
+        print(f"Best test epoch, optimistic and not the saved model: {best['accuracy']:.2%} in epoch {best['epoch']}")
+    for warning in results.get("warnings", []):
+        print(f"Warning: {printable(warning)}")
+    for note in results.get("calibration", {}).get("notes", []):
+        print(f"Note: {note}")

@@ -1,0 +1,117 @@
+"""Unpacking archives safely, and fetching them."""
+
+import shutil
+import tarfile
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+import xxhash
+from filelock import FileLock
+
+from leafnet.data.readers.folders import is_clutter
+from leafnet.errors import LeafnetError
+from leafnet.files import cache_folder
+from leafnet.progress import progress
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    name: str
+    official: bool = True
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
+
+
+def unpacked(root: Path) -> Path:
+    """`root` itself or, for an archive, its contents in the cache folder, without any single outer folder."""
+    if not is_archive(root):
+        return root
+    status = root.stat()
+    key = xxhash.xxh3_64_hexdigest(repr((root.resolve(), status.st_size, status.st_mtime_ns)).encode())
+    folder = cache_folder() / "archives" / f"{root.name.split('.')[0]}-{key}"
+    unpack(root, folder)
+    inside = [entry for entry in folder.iterdir() if not is_clutter(entry.name)]
+    return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Make `folder` from an archive, once. It appears only when it is whole."""
+    draft = folder.with_name(f".{folder.name}.draft")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if folder.is_dir():
+            return
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            draft.mkdir()
+            (_unzip if archive.suffix.lower() == ".zip" else _untar)(archive, draft)
+            draft.rename(folder)
+        except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
+            raise LeafnetError(
+                f"{archive} could not be unpacked: {error}. Check that the download is whole and the disk has room."
+            ) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _check_name(archive: Path, name: str) -> None:
+    path = PureWindowsPath(name)  # The stricter reading: both kinds of slash, and drive letters.
+    if path.anchor or ".." in path.parts:
+        raise LeafnetError(f"{archive} holds '{name}', which would land outside its folder. It was not unpacked.")
+
+
+def _check_room(archive: Path, folder: Path, size: int) -> None:
+    if size > shutil.disk_usage(folder).free:
+        raise LeafnetError(f"{archive} needs {size / 1e9:.1f} GB more in {folder.parent}. Free some space there.")
+
+
+def _unzip(archive: Path, folder: Path) -> None:
+    with zipfile.ZipFile(archive) as contents:
+        members = contents.infolist()
+        for member in members:
+            _check_name(archive, member.filename)
+        _check_room(archive, folder, sum(member.file_size for member in members))
+        for member in progress(members, f"Unpacking {archive.name}", unit="file"):
+            contents.extract(member, folder)
+
+
+def _untar(archive: Path, folder: Path) -> None:
+    from tqdm import tqdm
+
+    # A tar has no table of contents, so the time left comes from the bytes read.
+    bar = {"total": archive.stat().st_size, "desc": f"Unpacking {archive.name}", "delay": 2, "leave": False}
+    with (
+        archive.open("rb") as file,
+        tqdm.wrapattr(file, "read", **bar) as counted,  # type: ignore[call-overload]
+        tarfile.open(fileobj=counted, mode="r:*") as contents,
+    ):
+        for member in contents:
+            _check_name(archive, member.name)
+            _check_room(archive, folder, member.size)
+            contents.extract(member, folder, filter="data")
+
+
+def fetch(download: Download, folder: Path) -> None:
+    """Download a file into `folder` and, if it is an archive, unpack it beside itself. Nothing is done twice."""
+    import pooch
+
+    contents = folder / download.name.split(".")[0]
+    if contents.is_dir():
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / f".{download.name}.lock"):
+            file = Path(pooch.retrieve(download.url, None, fname=download.name, path=folder, progressbar=True))
+    except OSError as error:
+        raise LeafnetError(
+            f"{download.url} could not be downloaded ({error}). Try again, or fetch it by hand into {folder}."
+        ) from error
+    if is_archive(file):
+        unpack(file, contents)

@@ -1,0 +1,179 @@
+"""Images decoded once, in parallel, into a uint8 file that is rebuilt when any of them changes.
+
+An entry is `<family>-<state>.json` (each file's stamp and hash) and, where the images fit, `<family>-<state>.u8`.
+The family stands for the folder and the framing; the state for every file's path, size and times.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from leafnet.errors import LeafnetError
+from leafnet.files import atomic_file, cache_folder, write_text
+from leafnet.images import Preprocessing, UnreadableImage, in_parallel
+from leafnet.progress import progress
+
+DECODER_VERSION = 1
+
+
+@dataclass
+class ImageStore:
+    """A data set's images at their stored size: `pixels` if they are cached, else read from the files on demand."""
+
+    root: Path
+    paths: Sequence[str]
+    preprocessing: Preprocessing
+    hashes: list[str]
+    pixels: np.ndarray | None
+
+    def read(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
+        """`[len(rows), stored_size, stored_size, 3]` uint8."""
+        if self.pixels is not None:
+            return self.pixels[np.asarray(rows)]
+        return np.stack([self._decode(self.root / self.paths[row]) for row in rows])
+
+    def _decode(self, file: Path) -> np.ndarray:
+        try:
+            return self.preprocessing.load_stored(file)
+        except UnreadableImage as error:
+            raise LeafnetError(f"{file} can no longer be read: {error}. Restore it and run again.") from error
+
+
+def hash_and_decode(file: Path, preprocessing: Preprocessing) -> tuple[str, np.ndarray | UnreadableImage]:
+    try:
+        pixels = preprocessing.load_stored(file)
+        with file.open("rb") as contents:
+            digest = xxhash.xxh3_64()
+            while block := contents.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest(), pixels
+    except UnreadableImage as error:
+        return "", error
+
+
+def open_store(
+    root: Path, paths: Sequence[str], preprocessing: Preprocessing, limit_gb: float = 20, workers: int | None = None
+) -> ImageStore:
+    """Check, hash and cache every image, or find that this was done. Unreadable files are refused, all in one list.
+
+    Any number of processes may call this together: the first builds the entry while the others wait.
+    """
+    side = preprocessing.stored_size
+    stamps = [_stamp(root, path) for path in paths]
+    family = _digest([str(DECODER_VERSION), str(root.resolve()), str(side), preprocessing.framing])
+    folder = cache_folder() / "images"
+    entry = _Entry(folder / f"{family}-{_digest(stamps)}", side)
+    size, limit = len(paths) * side * side * 3, limit_gb * 1e9
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / f"{family}.lock"):
+            rows, pixels = entry.load()
+            if not rows or (pixels is None and size <= limit):
+                keep_pixels = size <= limit and _make_room(folder, family, size, limit)
+                if not rows or keep_pixels:
+                    _build(entry, root, paths, stamps, preprocessing, keep_pixels, workers)
+                    rows, pixels = entry.load()
+            entry.manifest.touch()
+    except OSError as error:
+        raise LeafnetError(f"The image cache {folder} is unusable ({error}). Set LEAFNET_CACHE to another.") from error
+    return ImageStore(root, paths, preprocessing, [digest for _, digest in rows], pixels if size <= limit else None)
+
+
+def _digest(texts: Sequence[str]) -> str:
+    return xxhash.xxh3_64_hexdigest("\0".join(texts).encode(errors="surrogateescape"))
+
+
+def _stamp(root: Path, path: str) -> str:
+    try:
+        status = os.stat(os.path.join(root, path))  # noqa: PTH116, PTH118 - pathlib triples the time on a million files.
+    except (OSError, ValueError):
+        return path
+    # The change time shows an edit even where the copy kept the old size and modification time.
+    return f"{path}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+class _Entry:
+    def __init__(self, stem: Path, side: int = 0) -> None:
+        self.manifest, self.raw, self.side = stem.with_suffix(".json"), stem.with_suffix(".u8"), side
+
+    def load(self) -> tuple[list[tuple[str, str]], np.ndarray | None]:
+        """Each image's stamp and hash, and the pixels. Whatever is missing or damaged counts as not cached."""
+        try:
+            rows = json.loads(self.manifest.read_bytes())
+        except (OSError, ValueError):
+            return [], None
+        shape = (len(rows), self.side, self.side, 3)
+        if not self.raw.exists() or self.raw.stat().st_size != np.prod(shape):
+            return rows, None
+        return rows, np.memmap(self.raw, np.uint8, "r", shape=shape).view(np.ndarray)
+
+    def delete(self) -> None:
+        with suppress(OSError):  # Windows will not delete a file that another run has mapped.
+            self.raw.unlink(missing_ok=True)
+            self.manifest.unlink(missing_ok=True)
+
+
+def _entries(folder: Path, pattern: str = "*") -> list[Path]:
+    """Least recently used first."""
+    return sorted(folder.glob(f"{pattern}.json"), key=lambda manifest: manifest.stat().st_mtime_ns)
+
+
+def _make_room(folder: Path, family: str, size: int, limit: float) -> bool:
+    """Delete the least recently used entries until `size` more bytes are within the limit. Says if the disk has room."""
+    with suppress(FileNotFoundError):  # Another run is tidying too.
+        for manifest in _entries(folder):
+            if sum(file.stat().st_size for file in folder.glob("*.u8")) + size <= limit:
+                break
+            owner = manifest.name.split("-")[0]
+            with suppress(TimeoutError), ExitStack() as held:
+                if owner != family:
+                    held.enter_context(FileLock(folder / f"{owner}.lock", timeout=0))
+                _Entry(manifest).delete()
+    return size < 0.9 * shutil.disk_usage(folder).free
+
+
+def _build(
+    entry: _Entry,
+    root: Path,
+    paths: Sequence[str],
+    stamps: list[str],
+    preprocessing: Preprocessing,
+    keep_pixels: bool,
+    workers: int | None,
+) -> None:
+    # Files that have not changed since this folder's last entry are copied from it, not decoded again.
+    relatives = _entries(entry.manifest.parent, entry.manifest.name.split("-")[0] + "-*")
+    previous = _Entry(relatives[-1] if relatives else entry.manifest, entry.side)
+    old_rows, old_pixels = previous.load()
+    reusable = {} if keep_pixels and old_pixels is None else {stamp: row for row, (stamp, _) in enumerate(old_rows)}
+
+    def prepare(row: int) -> tuple[str, np.ndarray | UnreadableImage | None]:
+        if (old := reusable.get(stamps[row])) is not None:
+            return old_rows[old][1], None if old_pixels is None else old_pixels[old]
+        return hash_and_decode(root / paths[row], preprocessing)
+
+    hashes, failures = [], []
+    with ExitStack() as stack:
+        raw = stack.enter_context(atomic_file(entry.raw)) if keep_pixels else None
+        results = progress(in_parallel(prepare, range(len(paths)), workers), "Reading images", len(paths))
+        for path, (digest, pixels) in zip(paths, results, strict=True):
+            hashes.append(digest)
+            if isinstance(pixels, UnreadableImage):
+                failures.append(f"\n  {root / path}: {pixels}")
+            elif raw and pixels is not None:
+                raw.write(pixels.tobytes())
+        if failures:
+            raise LeafnetError(
+                f"{len(failures)} of {len(paths)} images cannot be read. Replace or remove them:{''.join(failures)}"
+            )
+    write_text(entry.manifest, json.dumps(list(zip(stamps, hashes, strict=True))))
+    if previous.manifest != entry.manifest and {stamp.split("\0")[0] for stamp, _ in old_rows} <= set(paths):
+        previous.delete()

@@ -1,0 +1,80 @@
+"""What a reader finds: which files there are, and what each one shows. No image is opened here."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from leafnet.errors import LeafnetError
+from leafnet.taxonomy import Lineage, Taxonomy
+
+SPLITS = ("train", "val", "test")
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+class Record(NamedTuple):
+    """One image: its path below the root, its taxon at each rank, and its split and group where there are any."""
+
+    path: str
+    lineage: Lineage
+    split: str = ""
+    group: str = ""
+
+
+@dataclass
+class Index:
+    """A data set's images as parallel columns. `splits` and `groups` hold "" where the data gives none."""
+
+    root: Path
+    taxonomy: Taxonomy
+    paths: list[str]
+    labels: np.ndarray
+    splits: np.ndarray
+    groups: list[str]
+    layout: str
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_records(
+        cls, root: Path, ranks: Sequence[str], records: Iterable[Record], layout: str = "records"
+    ) -> "Index":
+        paths, seen_as, splits, groups = [], [], [], []
+        lineages: dict[Lineage, int] = {}
+        for path, lineage, split, group in records:
+            paths.append(path)
+            seen_as.append(lineages.setdefault(lineage, len(lineages)))
+            splits.append(split)
+            groups.append(group)
+        if not paths:
+            raise LeafnetError(f"No images were found in {root} ({layout}). Check --data.root and any filter.")
+        if any(splits) and (odd := set(splits) - set(SPLITS)):
+            raise LeafnetError(f"{root}: give every image one of the splits {SPLITS}, or none; not {sorted(odd)}.")
+        try:
+            taxonomy = Taxonomy.from_lineages(ranks, lineages)
+        except LeafnetError as error:
+            raise LeafnetError(f"{root} ({layout}): {error}") from None
+        labels = taxonomy.positions(lineage[-1] for lineage in lineages)[seen_as]
+        return cls(root, taxonomy, paths, labels, np.array(splits, dtype="U5"), groups, layout)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.splits[0])
+
+    def subset(self, rows: Sequence[int]) -> "Index":
+        """Some of the images, under the same taxonomy."""
+        return replace(
+            self,
+            paths=[self.paths[row] for row in rows],
+            labels=self.labels[list(rows)],
+            splits=self.splits[list(rows)],
+            groups=[self.groups[row] for row in rows],
+        )

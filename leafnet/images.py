@@ -1,0 +1,197 @@
+"""The one decoder. It serves the cache, training and prediction, and needs no torch."""
+
+import io
+import os
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from leafnet.errors import LeafnetError
+
+MAX_PIXELS = 250_000_000
+SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".heic", ".heif"})
+FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "HEIF")
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+pillow_heif.register_heif_opener()
+# Pillow's own limit would refuse a 1200 dpi A4 scan; MAX_PIXELS is enforced from the header instead.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+warnings.filterwarnings("ignore", rf"Image size .* exceeds limit of {MAX_PIXELS} ", Image.DecompressionBombWarning)
+
+Framing = Literal["stretch", "crop", "pad"]
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class UnreadableImage(LeafnetError):
+    """An image could not be decoded. The message is the cause; the caller names the file."""
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a picture becomes the square that a network sees.
+
+    Args:
+        image_size: The side of the network's input, in pixels.
+        framing: `stretch` the picture to a square, `crop` its central square, or `pad` it with its border's colour.
+        crop_share: The share of that square's side that is kept. The rest is a margin for rotation.
+    """
+
+    image_size: int
+    framing: Framing = "stretch"
+    crop_share: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 16 <= self.image_size <= 4096:
+            raise LeafnetError(f"image_size is {self.image_size}; it must be from 16 to 4096 pixels.")
+        if not 0.25 <= self.crop_share <= 1:
+            raise LeafnetError(f"crop_share is {self.crop_share}; it must be from 0.25 to 1.")
+
+    @property
+    def margin(self) -> int:
+        return round(self.image_size * (1 / self.crop_share - 1) / 2)
+
+    @property
+    def stored_size(self) -> int:
+        return self.image_size + 2 * self.margin
+
+    def load_stored(self, source: ImageSource) -> np.ndarray:
+        """`[stored_size, stored_size, 3]` uint8: the square before the centre crop."""
+        return load_square(source, self.stored_size, self.framing)
+
+    def centre(self, stored: np.ndarray) -> np.ndarray:
+        """`[..., stored_size, stored_size, 3]` to `[..., image_size, image_size, 3]`."""
+        kept = slice(self.margin, self.margin + self.image_size)
+        return stored[..., kept, kept, :]
+
+    def load(self, source: ImageSource) -> np.ndarray:
+        """`[image_size, image_size, 3]` uint8: what the network sees when it is evaluated."""
+        return self.centre(self.load_stored(source))
+
+
+def load_square(source: ImageSource, side: int, framing: Framing) -> np.ndarray:
+    """Decode to upright sRGB on white, `[side, side, 3]` uint8. Raises `UnreadableImage`."""
+    try:
+        if isinstance(source, np.ndarray):
+            return _square(_from_array(source), side, framing)
+        if isinstance(source, Image.Image):
+            return _square(source, side, framing)
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else Path(source), formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size.
+            image.draft(None, _scaled(image.size, side / max(image.size)) if framing == "pad" else (side, side))
+            return _square(image, side, framing)
+    except UnreadableImage:
+        raise
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage(f"not an image in a known format ({', '.join(FORMATS)})") from None
+    except Exception as error:  # Decoders raise many types on damaged files.
+        raise UnreadableImage(getattr(error, "strerror", None) or f"damaged ({error})") from error
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    if pixels.dtype != np.uint8 or pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (3,), (4,)):
+        raise UnreadableImage(f"an array must be uint8 [height, width, RGB], not {pixels.dtype} {list(pixels.shape)}")
+    return Image.fromarray(pixels)
+
+
+def _scaled(size: tuple[int, int], factor: float) -> tuple[int, int]:
+    return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
+
+
+def _square(image: Image.Image, side: int, framing: Framing) -> np.ndarray:
+    image.load()  # TIFF turns itself upright as it loads, so the orientation is read afterwards.
+    turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    profile = image.info.get("icc_profile")
+    # Shrinking comes first, so that colour and orientation cost the same for a scan as for a thumbnail.
+    small = _to_srgb(_shrink(_eight_bit(image), side, framing), profile)
+    pixels = np.asarray(small if turn is None else small.transpose(turn))
+    return _pad(pixels, side) if framing == "pad" else pixels
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Bring any mode to L, RGB or CMYK, with transparency laid on white."""
+    if image.mode == "F":
+        raise UnreadableImage("floating-point pixels have no fixed white level; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        layer = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+        paper = Image.new(layer.mode[:-1], image.size, "white")
+        paper.paste(layer, mask=layer)
+        return paper
+    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("L" if image.mode == "1" else "RGB")
+
+
+def _shrink(image: Image.Image, side: int, framing: Framing) -> Image.Image:
+    width, height = image.size
+    short = min(width, height)
+    box = ((width - short) / 2, (height - short) / 2, (width + short) / 2, (height + short) / 2)
+    size = _scaled(image.size, side / max(width, height)) if framing == "pad" else (side, side)
+    return image.resize(size, Image.Resampling.BILINEAR, box if framing == "crop" else None, reducing_gap=3)
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile:
+        try:
+            return ImageCms.profileToProfile(
+                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            ) or image.convert("RGB")
+        except ImageCms.PyCMSError:
+            pass  # A profile that does not fit the pixels is ignored, as image viewers do.
+    return image.convert("RGB")
+
+
+def _pad(pixels: np.ndarray, side: int) -> np.ndarray:
+    height, width, _ = pixels.shape
+    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+    square = np.full((side, side, 3), np.median(border, axis=0), dtype=np.uint8)
+    top, left = (side - height) // 2, (side - width) // 2
+    square[top : top + height, left : left + width] = pixels
+    return square
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None, ahead: int = 32
+) -> Iterator[Result]:
+    """Map in order, a bounded distance ahead of the reader, so that memory stays flat.
+
+    Threads suffice because Pillow releases the GIL, and they behave alike on every system and in notebooks.
+    """
+    workers = min(usable_cores(), 16) if workers is None else max(workers, 1)
+    pool = ThreadPoolExecutor(workers)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > ahead + workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,108 @@
+"""From scores to names and verdicts. Checkpoints, exported models and test runs all answer through this code."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from leafnet.calibration import log_softmax, novelty
+from leafnet.card import ModelCard
+
+Verdict = Literal["identified", "uncertain", "unknown", "error"]
+SURE_FROM = 0.8
+
+
+@dataclass
+class Answer:
+    """What the model makes of one image.
+
+    Attributes:
+        label: The best known class, whatever the verdict.
+        confidence: Its probability.
+        novelty: Higher is less like anything known.
+        summary: The most that can safely be said, such as "Quercus, species uncertain".
+        safe_rank: The deepest rank on which the whole short list agrees.
+        shortlist: The classes that hold the truth at the calibration's `coverage`, best first.
+        lineage: The label's taxon at each rank, with that taxon's summed probability.
+        top: The most probable taxa at each rank.
+    """
+
+    path: str = ""
+    label: str | None = None
+    confidence: float | None = None
+    verdict: Verdict = "error"
+    novelty: float | None = None
+    summary: str = ""
+    safe_rank: str | None = None
+    shortlist: list[str] = field(default_factory=list)
+    lineage: dict[str, tuple[str, float]] = field(default_factory=dict)
+    top: dict[str, list[tuple[str, float]]] = field(default_factory=dict)
+    group: str | None = None
+    error: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_row(self) -> dict[str, Any]:
+        """One row of a predictions table."""
+        names = ("path", "label", "confidence", "verdict", "novelty", "summary", "safe_rank")
+        row = {name: getattr(self, name) for name in names} | {"shortlist": " | ".join(self.shortlist)}
+        for rank, (name, probability) in list(self.lineage.items())[:-1]:
+            row |= {rank: name, f"{rank}_confidence": probability}
+        for place, (name, probability) in enumerate(next(reversed(self.top.values()), [])[1:], start=2):
+            row |= {f"label_{place}": name, f"confidence_{place}": probability}
+        return row | ({} if self.group is None else {"group": self.group}) | {"error": self.error}
+
+
+def answer(
+    card: ModelCard, logits: np.ndarray, novelties: np.ndarray, top_k: int = 5, allowed: np.ndarray | None = None
+) -> list[Answer]:
+    """An answer for each row of `[images, classes]` logits. `allowed` marks the classes that may be named."""
+    scaled = logits.astype(np.float64) / (card.calibration.temperature if card.calibration else 1)
+    probabilities = np.exp(log_softmax(scaled if allowed is None else np.where(allowed, scaled, -np.inf)))
+    return [_answer(card, row, float(value), top_k) for row, value in zip(probabilities, novelties, strict=True)]
+
+
+def answer_rows(card: ModelCard, logits: np.ndarray, similarity: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
+    """Table rows for images whose classes are known."""
+    answers = answer(card, logits, novelty(similarity))
+    classes = card.taxonomy.classes
+    return [{"path": "", "truth": classes[label]} | each.to_row() for each, label in zip(answers, labels, strict=True)]
+
+
+def _best(probabilities: np.ndarray, count: int) -> list[int]:
+    """The most probable places, best first; never one that was ruled out."""
+    count = min(count, np.count_nonzero(probabilities))
+    places = np.sort(np.argpartition(-probabilities, count - 1)[:count])
+    return places[np.argsort(-probabilities[places], kind="stable")].tolist()
+
+
+def _answer(card: ModelCard, probabilities: np.ndarray, novelty: float, top_k: int) -> Answer:
+    taxonomy, calibration = card.taxonomy, card.calibration
+    best = _best(probabilities, top_k)[0]
+    found = Answer(label=taxonomy.classes[best], verdict="uncertain", novelty=round(novelty, 6))
+    for rank in taxonomy.ranks:
+        names, ancestors = taxonomy.names(rank), taxonomy.ancestors(rank)
+        summed = np.bincount(ancestors, probabilities)
+        found.lineage[rank] = names[ancestors[best]], round(float(summed[ancestors[best]]), 6)
+        found.top[rank] = [(names[place], round(float(summed[place]), 6)) for place in _best(summed, top_k)]
+    found.confidence = found.lineage[taxonomy.ranks[-1]][1]
+    if calibration is None:
+        found.summary = f"perhaps {found.label}"
+        return found
+
+    length = int(np.count_nonzero(probabilities >= calibration.shortlist_floor))
+    listed = _best(probabilities, max(length, 1 if found.confidence >= SURE_FROM else 2))
+    found.shortlist = [taxonomy.classes[place] for place in listed]
+    if novelty > calibration.novelty_limit:
+        found.verdict, found.summary = "unknown", "unlike the known classes"
+        return found
+    safe = [rank for rank in taxonomy.ranks if np.ptp(taxonomy.ancestors(rank)[listed]) == 0]
+    found.safe_rank = safe[-1] if safe else None
+    if len(listed) == 1:
+        found.verdict, found.summary = "identified", taxonomy.classes[best]
+    elif safe:
+        found.summary = f"{found.lineage[safe[-1]][0]}, {taxonomy.ranks[len(safe)]} uncertain"
+    else:
+        found.summary = " or ".join(found.shortlist) if len(listed) <= 3 else f"one of {len(listed)} classes"
+    return found

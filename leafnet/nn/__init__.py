@@ -1,0 +1,1 @@
+"""Plain PyTorch: backbones, networks, prototypes, losses and augmentation."""

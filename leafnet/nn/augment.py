@@ -1,0 +1,52 @@
+"""Random affine augmentation of whole batches on the device, with a draw for each image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Augmentation:
+    """The ranges that each image's transform is drawn from. The defaults are the PEL paper's.
+
+    Args:
+        rotation: Up to this many degrees either way.
+        flip: Mirror half of the images, left to right.
+        translation: Up to this share of the side, along each axis.
+        scale: The least and greatest zoom.
+        shear: Up to this many degrees either way, along the horizontal.
+    """
+
+    rotation: float = 15.0
+    flip: bool = True
+    translation: float = 0.0
+    scale: tuple[float, float] = (1.0, 1.0)
+    shear: float = 0.0
+
+    def draw(self, count: int, random: np.random.Generator) -> Tensor:
+        """`[count, 2, 3]` maps from a point of the output to the point of the input that it shows, both in -1..1."""
+        angle = np.radians(random.uniform(-self.rotation, self.rotation, count))
+        slant = np.tan(np.radians(random.uniform(-self.shear, self.shear, count)))
+        zoom = random.uniform(*self.scale, count)
+        shift = 2 * random.uniform(-self.translation, self.translation, (count, 2, 1))
+        mirror = np.where(self.flip & (random.random(count) < 0.5), -1.0, 1.0)
+        cos, sin = np.cos(angle), np.sin(angle)
+        # The inverse of: mirror, shear, rotate, zoom; then shift.
+        entries = np.array([[mirror * (cos + slant * sin), mirror * (sin - slant * cos)], [-sin, cos]]) / zoom
+        linear = np.moveaxis(entries, -1, 0)
+        return torch.from_numpy(np.concatenate([linear, -linear @ shift], axis=2).astype(np.float32))
+
+
+def warp(images: Tensor, maps: Tensor, size: int) -> Tensor:
+    """Apply each image's map and take the central `size` pixels, in one resampling. What lies outside is black.
+
+    `images` is `[batch, 3, side, side]` uint8, and the result `[batch, 3, size, size]` floats from 0 to 1.
+    """
+    # In bf16 the grid would be off by more than a pixel.
+    with torch.autocast(images.device.type, enabled=False):
+        steps = (torch.arange(size, device=images.device) * 2 + 1 - size) / images.shape[-1]
+        across, down, origin = maps[:, None, None].unbind(dim=-1)
+        grid = across * steps[:, None] + (down * steps[:, None, None] + origin)
+        return torch.nn.functional.grid_sample(images.float(), grid, align_corners=False).div_(255)

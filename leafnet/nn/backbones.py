@@ -1,0 +1,139 @@
+"""Pretrained networks without their classifiers, each with its own normalisation."""
+
+import difflib
+import sys
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+
+from leafnet.errors import LeafnetError, some
+
+# The taxonomic paper's networks that timm lacks, with the name of each one's classifier.
+TORCHVISION = {
+    "torchvision/googlenet": "fc",
+    "torchvision/shufflenet_v2_x1_0": "fc",
+    "torchvision/mobilenet_v2": "classifier.1",
+}
+
+
+def check_backbone_name(name: str) -> None:
+    if name in TORCHVISION:
+        return
+    try:
+        if timm.is_model(name):
+            timm.get_pretrained_cfg(name)  # Raises on an unknown tag.
+            return
+    except RuntimeError:
+        pass
+    close = difflib.get_close_matches(name, [*timm.list_pretrained(), *TORCHVISION])
+    raise LeafnetError(
+        f"There is no backbone called '{name}'. Give a timm name or one of {', '.join(TORCHVISION)}."
+        + (f" Close names: {some(close)}." if close else "")
+    )
+
+
+class Backbone(nn.Module):
+    """Images in, pooled features out. It starts with random weights; `load_weights` brings pretrained ones.
+
+    Images are `[batch, 3, size, size]`, uint8 or floats from 0 to 1, and are normalised here.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, name: str, image_size: int) -> None:
+        super().__init__()
+        check_backbone_name(name)
+        self.name, self.image_size = name, image_size
+        self.body, mean, std = self._torchvision() if name in TORCHVISION else self._timm(pretrained=False)
+        self.register_buffer("mean", torch.tensor(mean).view(1, 3, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(1, 3, 1, 1))
+
+    def _timm(self, pretrained: bool) -> tuple[nn.Module, tuple[float, ...], tuple[float, ...]]:
+        config = timm.get_pretrained_cfg(self.name)
+        size = {"img_size": self.image_size} if config and config.fixed_input_size else {}
+        try:
+            body = timm.create_model(self.name, pretrained=pretrained, num_classes=0, **size)
+        except (TypeError, AssertionError) as error:
+            raise self._wrong_size(error) from error
+        return body, body.pretrained_cfg["mean"], body.pretrained_cfg["std"]
+
+    def _torchvision(self) -> tuple[nn.Module, tuple[float, ...], tuple[float, ...]]:
+        is_googlenet = self.name.endswith("googlenet")
+        options = {"aux_logits": False, "init_weights": True} if is_googlenet else {}
+        body = torchvision.models.get_model(self.name.removeprefix("torchvision/"), **options)
+        body.set_submodule(TORCHVISION[self.name], nn.Identity())
+        # GoogLeNet's `transform_input`, which its state dict lacks, amounts to this normalisation.
+        return (body, (0.5,) * 3, (0.5,) * 3) if is_googlenet else (body, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+
+    def _wrong_size(self, error: Exception) -> LeafnetError:
+        return LeafnetError(f"{self.name} cannot take {self.image_size} px images ({error}). Change the image size.")
+
+    def load_weights(self, file: str | None = None) -> None:
+        """Load the published weights, or a local state dict of the same architecture (safetensors or torch)."""
+        state = self._published_weights() if file is None else self._file_weights(Path(file))
+        try:
+            missing = self.body.load_state_dict(state, strict=False).missing_keys
+        except RuntimeError as error:
+            raise LeafnetError(f"{file} is not a {self.name}: its tensors have other shapes.") from error
+        if missing:
+            raise LeafnetError(f"{file} is not a whole {self.name}: it lacks {some(missing, 3)}. Check the backbone.")
+
+    def _published_weights(self) -> dict[str, Tensor]:
+        try:
+            if self.name in TORCHVISION:
+                versions = torchvision.models.get_model_weights(self.name.removeprefix("torchvision/"))
+                return versions["IMAGENET1K_V1"].get_state_dict(weights_only=True)
+            return self._timm(pretrained=True)[0].state_dict()
+        except Exception as error:  # The hub clients raise many types.
+            raise LeafnetError(
+                f"The pretrained weights of {self.name} could not be fetched ({str(error).splitlines()[0]}). Connect "
+                "once, and they are kept; or give a local file with --model.weights."
+            ) from error
+
+    def _file_weights(self, file: Path) -> dict[str, Tensor]:
+        # timm's own filter renames older keys, and resizes a transformer's position table.
+        adapt = getattr(sys.modules[type(self.body).__module__], "checkpoint_filter_fn", lambda state, _: state)
+        try:
+            return adapt(timm.models.load_state_dict(str(file), weights_only=True), self.body)
+        except Exception as error:
+            raise LeafnetError(f"{file} is not a readable state dict of {self.name}. Check --model.weights.") from error
+
+    def normalise(self, images: Tensor) -> Tensor:
+        if images.dtype == torch.uint8:
+            images = images / 255
+        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """`[batch, width]`: what the network's own classifier would have been given."""
+        return self.body(self.normalise(images))
+
+    @torch.no_grad()
+    def measure_width(self) -> int:
+        """The feature width, found by running: timm's `num_features` is not always it."""
+        was_training = self.training
+        try:
+            return self.eval()(self.mean.expand(1, 3, self.image_size, self.image_size)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise self._wrong_size(error) from error
+        finally:
+            self.train(was_training)
+
+    def stages(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
+        """Four `[batch, channels, height, width]` maps from shallow to deep, and a transformer's class token."""
+        body: Any = self.body
+        if not hasattr(body, "forward_intermediates"):
+            return [self(images)[:, :, None, None]], None
+        depth = len(body.feature_info)
+        # A convolutional network lists its stages; a plain transformer lists every block.
+        chosen = [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)] if depth >= 8 else list(range(depth))[-4:]
+        options = {"indices": chosen, "intermediates_only": True}
+        if isinstance(body, timm.models.VisionTransformer) and body.num_prefix_tokens:
+            found = body.forward_intermediates(self.normalise(images), norm=True, return_prefix_tokens=True, **options)
+            return [patches for patches, _ in found], found[-1][1][:, 0]
+        return body.forward_intermediates(self.normalise(images), **options), None

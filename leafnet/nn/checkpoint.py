@@ -1,0 +1,68 @@
+"""Reading and writing checkpoints. They hold tensors and plain values only, so loading one runs no code."""
+
+import io
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leafnet.card import ModelCard
+from leafnet.errors import LeafnetError
+from leafnet.files import atomic_file
+from leafnet.nn.network import Network, build_network
+
+CARD_KEY = "_extra_state"  # Where torch keeps what a module's `get_extra_state` returns.
+PREFIX = "network."
+
+
+def card_tensor(card: ModelCard) -> Tensor:
+    """The card as bytes, so that it goes wherever a state dict goes."""
+    return torch.frombuffer(bytearray(card.to_json().encode()), dtype=torch.uint8)
+
+
+def card_of(state: Mapping[str, Any], source: object = "The checkpoint") -> ModelCard:
+    if not isinstance(state.get(CARD_KEY), Tensor):
+        raise LeafnetError(f"{source} was not written by leafnet. For a backbone's weights, use --model.weights.")
+    return ModelCard.from_json(state[CARD_KEY].cpu().numpy().tobytes(), source)
+
+
+def write_checkpoint(checkpoint: Mapping[str, Any], file: Path) -> None:
+    contents = io.BytesIO()
+    torch.save(checkpoint, contents)  # Written straight to a full disk, torch would hide the cause.
+    with atomic_file(file) as output:
+        output.write(contents.getbuffer())
+
+
+def read_checkpoint(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        raise LeafnetError(f"{file} does not exist. Check the path; a run has a checkpoint after its first epoch.")
+    if not zipfile.is_zipfile(file):
+        raise LeafnetError(f"{file} is cut short, or is not a checkpoint. Copy it again, or delete it and refit.")
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise LeafnetError(f"{file} holds objects that could run code, so it is not loaded.") from error
+    except Exception as error:  # A damaged file fails in many ways.
+        raise LeafnetError(f"{file} is damaged ({error}). Copy it again, or delete it and refit.") from error
+    card_of(checkpoint.get("state_dict", {}) if isinstance(checkpoint, dict) else {}, file)
+    return checkpoint
+
+
+def load_network(file: Path) -> tuple[Network, ModelCard]:
+    """The network of a checkpoint, ready to evaluate. It needs no data, no hub and none of the criterion's code."""
+    state = read_checkpoint(file)["state_dict"]
+    card = card_of(state, file)
+    network = build_network(len(card.taxonomy), **card.network)
+    network.load_state_dict({key.removeprefix(PREFIX): value for key, value in state.items() if key.startswith(PREFIX)})
+    return network.eval(), card
+
+
+def save_network(network: Network, card: ModelCard, file: Path) -> None:
+    """A checkpoint of the model alone, with no training state."""
+    state = {CARD_KEY: card_tensor(card), **network.state_dict(prefix=PREFIX)}
+    # Lightning refuses a checkpoint that names no version of it.
+    write_checkpoint({"state_dict": state, "pytorch-lightning_version": "2.6.0"}, file)

@@ -1,0 +1,1 @@
+"""Criteria. Each is a plain `nn.Module`; `criterion.py` says how one is called."""

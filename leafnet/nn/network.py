@@ -1,0 +1,142 @@
+"""The two kinds of network. Both map images to `(logits, features)` and hold a `bank` of prototypes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, normalize
+
+from leafnet.nn.backbones import Backbone
+from leafnet.nn.prototypes import PrototypeBank
+from leafnet.nn.whitening import Whitening
+
+
+class LinearNetwork(nn.Module):
+    """A backbone and a linear classifier, trained by gradient descent. The bank follows its features."""
+
+    def __init__(self, classes: int, backbone: str, image_size: int, width: int | None = None) -> None:
+        super().__init__()
+        self.backbone = Backbone(backbone, image_size)
+        self.width = width or self.backbone.measure_width()
+        self.classifier = nn.Linear(self.width, classes)
+        self.bank = PrototypeBank(classes, self.width)
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        return [self.backbone]
+
+    def spec(self) -> dict[str, Any]:
+        backbone = self.backbone
+        return {"kind": "linear", "backbone": backbone.name, "image_size": backbone.image_size, "width": self.width}
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.backbone(images)
+        return self.classifier(features), features
+
+
+def view_of(images: Tensor, view: int) -> Tensor:
+    """One of a square's eight symmetries: 0-1 are upright, 2-3 upside down, and 4-7 on their side."""
+    turned = images.transpose(2, 3) if view & 4 else images
+    axes = [axis for axis, bit in ((3, 1), (2, 2)) if view & bit]
+    return turned.flip(axes) if axes else turned
+
+
+def pool_stage(stage: Tensor) -> list[Tensor]:
+    """Each channel's mean, spread and peak over a map. The last two tell a strong local pattern from a faint one."""
+    mean = stage.mean(dim=(2, 3), keepdim=True)
+    if stage.shape[2] * stage.shape[3] == 1:
+        return [mean.flatten(1)]
+    return [mean.flatten(1), ((stage - mean).square().mean(dim=(2, 3)) + 1e-12).sqrt(), stage.amax(dim=(2, 3))]
+
+
+class PrototypeNetwork(nn.Module):
+    """Frozen backbones, with the bank as the classifier.
+
+    Each pooled stage is a block `x_b`, averaged over the views. With a whitening `W_b` and a weight `w_b` for each,
+
+        feature = concat(sqrt(w_b / sum(w)) * unit(W_b(x_b))),    logits = sum(w) * cos(feature, prototypes)
+
+    A class's prototype is that same feature of its mean `x`. The means are kept, so more images can be added later.
+
+    Args:
+        classes: The number of classes.
+        backbones: Each backbone's name, with the size that images are scaled to for it.
+        views: How many of the eight symmetries are averaged.
+        widths: The blocks' widths. By default they are measured.
+    """
+
+    block_weights: Tensor
+    class_means: Tensor
+    class_counts: Tensor
+
+    def __init__(
+        self, classes: int, backbones: Sequence[tuple[str, int]], views: int = 1, widths: list[int] | None = None
+    ) -> None:
+        super().__init__()
+        self.backbones: Any = nn.ModuleList(Backbone(name, size) for name, size in backbones).eval()
+        self.views = views
+        self.widths = widths or self._measure_widths()
+        self.width = sum(self.widths)
+        self.whitenings: Any = nn.ModuleList(Whitening(width) for width in self.widths)
+        self.bank = PrototypeBank(classes, self.width)
+        self.register_buffer("block_weights", torch.ones(len(self.widths)))
+        self.register_buffer("class_means", torch.zeros(classes, self.width))
+        self.register_buffer("class_counts", torch.zeros(classes))
+
+    @torch.no_grad()
+    def _measure_widths(self) -> list[int]:
+        size = self.backbones[0].image_size
+        return [block.shape[1] for block in self.blocks(torch.zeros(1, 3, size, size))]
+
+    def spec(self) -> dict[str, Any]:
+        backbones = [[backbone.name, backbone.image_size] for backbone in self.backbones]
+        return {"kind": "prototypes", "backbones": backbones, "views": self.views, "widths": self.widths}
+
+    def train(self, mode: bool = True) -> "PrototypeNetwork":
+        """Always in evaluation mode: frozen weights alone would leave BatchNorm's statistics moving."""
+        return super().train(False)
+
+    def stages(self, images: Tensor) -> list[Tensor]:
+        """Every backbone's maps, with a class token as a map of one pixel."""
+        images = images / 255 if images.dtype == torch.uint8 else images
+        found = []
+        for backbone in self.backbones:
+            size = backbone.image_size
+            scaled = images if size == images.shape[-1] else interpolate(images, size, mode="bilinear", antialias=True)
+            maps, token = backbone.stages(scaled)
+            found += maps if token is None else [*maps, token[:, :, None, None]]
+        return found
+
+    def blocks(self, images: Tensor) -> list[Tensor]:
+        return [block for stage in self.stages(images) for block in pool_stage(stage)]
+
+    def pooled(self, images: Tensor, views: int | None = None) -> Tensor:
+        """`[batch, views, width]`: the joined blocks of each view, before whitening."""
+        each = [torch.cat(self.blocks(view_of(images, view)), dim=1) for view in range(views or self.views)]
+        return torch.stack(each, dim=1)
+
+    def embed(self, pooled: Tensor) -> Tensor:
+        """`[batch, width]` joined blocks to unit-length features."""
+        shares = (self.block_weights / self.block_weights.sum()).sqrt()
+        blocks = zip(self.whitenings, pooled.split(self.widths, dim=1), strict=True)
+        return torch.cat([shares[b] * normalize(whiten(block), dim=1) for b, (whiten, block) in enumerate(blocks)], 1)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.embed(self.pooled(images).mean(dim=1))
+        return self.block_weights.sum() * self.bank(features), features
+
+    @torch.no_grad()
+    def set_classes(self, means: Tensor, counts: Tensor) -> None:
+        """Make the bank from `[classes, width]` class means. A class without images gets a prototype of zeros."""
+        self.class_means, self.class_counts = means.to(self.class_means), counts.to(self.class_counts)
+        self.bank.prototypes = self.embed(self.class_means) * (self.class_counts[:, None] > 0)
+
+
+Network = LinearNetwork | PrototypeNetwork
+
+
+def build_network(classes: int, kind: str, **spec: Any) -> Network:
+    """The architecture that `spec()` described, with random weights, channels last."""
+    network = PrototypeNetwork(classes, **spec) if kind == "prototypes" else LinearNetwork(classes, **spec)
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

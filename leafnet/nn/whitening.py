@@ -1,0 +1,73 @@
+"""Whitening by the within-class covariance, from sums that can be streamed, added and subtracted."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class ClassSums:
+    """For one block of features: `counts` `[classes]`, `sums` `[classes, width]` and `products` `[width, width]`.
+
+    They live on the CPU. `products` is float64, since the covariance is a small difference of large numbers.
+    """
+
+    counts: Tensor
+    sums: Tensor
+    products: Tensor
+
+    @classmethod
+    def zeros(cls, classes: int, width: int) -> "ClassSums":
+        return cls(torch.zeros(classes), torch.zeros(classes, width), torch.zeros(width, width, dtype=torch.float64))
+
+    def add(self, features: Tensor, labels: Tensor) -> None:
+        self.counts += torch.bincount(labels, minlength=len(self.counts))
+        self.sums.index_add_(0, labels, features)
+        precise = features.double()
+        self.products.addmm_(precise.T, precise)
+
+    def __add__(self, other: "ClassSums") -> "ClassSums":
+        return ClassSums(self.counts + other.counts, self.sums + other.sums, self.products + other.products)
+
+    @property
+    def means(self) -> Tensor:
+        return self.sums / self.counts.clamp(min=1)[:, None]
+
+    def whitenings(self, shrinkages: list[float]) -> list["Whitening"]:
+        """For each shrinkage s: standardise, then whiten by `S + s * mean eigenvalue of S * I`, S within classes."""
+        counts, means, total = self.counts.double(), self.means.double(), float(self.counts.sum())
+        variance = (self.products.diagonal() / total - (counts @ means / total).square()).clamp(min=0)
+        # Dead channels would otherwise be blown up into noise.
+        spread = variance.sqrt() + 1e-3 * variance.sqrt().mean() + 1e-8
+        within = (self.products - means.T @ (counts[:, None] * means)) / total / spread / spread[:, None]
+        # With one image a class `within` is only rounding error, and the floor leaves plain standardisation.
+        level = within.diagonal().mean().clamp(min=1e-2)
+        # Every class counts alike in the centre, or a class with most of the images would sit on it.
+        centre = means[counts > 0].mean(dim=0)
+        identity = torch.eye(len(within), dtype=torch.float64)
+        found = []
+        for shrinkage in shrinkages:
+            ridge = shrinkage * level
+            while (factor := torch.linalg.cholesky_ex(within + ridge * identity)).info and ridge < 1e6:
+                ridge = ridge * 10  # Rounding can outweigh the ridge in a channel that hardly varies.
+            whitening = Whitening(len(within))
+            whitening.centre.copy_(centre)
+            whitening.matrix.copy_(torch.linalg.solve_triangular(factor.L, identity, upper=False).T / spread[:, None])
+            found.append(whitening)
+        return found
+
+
+class Whitening(nn.Module):
+    """`(x - centre) @ matrix`."""
+
+    centre: Tensor
+    matrix: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("matrix", torch.eye(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.centre) @ self.matrix

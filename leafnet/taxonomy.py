@@ -1,0 +1,128 @@
+"""The classes of a data set, and the coarser taxa above them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from leafnet.errors import LeafnetError, some
+
+Lineage = tuple[str, ...]
+
+KNOWN_RANKS = (
+    *("kingdom", "phylum", "class", "order", "family", "subfamily", "tribe", "genus"),
+    *("species", "subspecies", "variety", "cultivar", "label"),
+)
+
+
+def clean_name(name: str) -> str:
+    """One spelling for a name however it was saved: composed accents, and no spaces around it."""
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def natural_order(name: str) -> tuple[list[str], str]:
+    """A sort key that puts `leaf2` before `leaf10`."""
+    return [part.zfill(24) if part.isdigit() else part for part in re.split(r"([0-9]+)", name.casefold())], name
+
+
+class Taxonomy:
+    """A tree of named ranks, from the coarsest to the finest. The taxa of the finest rank are the classes.
+
+    Args:
+        ranks: The ranks' names, coarsest first.
+        lineages: For each class, in the order of the network's outputs, its taxon at every rank.
+
+    >>> tree = Taxonomy(["genus", "species"], [("Acer", "Acer rubrum"), ("Ilex", "Ilex mitis"), ("Acer", "Acer mono")])
+    >>> tree.names("genus"), tree.ancestors("genus").tolist()
+    (('Acer', 'Ilex'), [0, 1, 0])
+    """
+
+    def __init__(self, ranks: Sequence[str], lineages: Iterable[Sequence[str]]) -> None:
+        self.ranks = tuple(ranks)
+        self.lineages: tuple[Lineage, ...] = tuple(tuple(lineage) for lineage in lineages)
+        if not self.ranks or len(set(self.ranks)) != len(self.ranks):
+            raise LeafnetError(f"A taxonomy needs ranks with different names, not {list(self.ranks)}.")
+        self._check_tree()
+        self.classes = tuple(lineage[-1] for lineage in self.lineages)
+        if len(set(self.classes)) != len(self.classes):
+            raise LeafnetError("A taxonomy lists each class once. Use Taxonomy.from_lineages for rows that repeat.")
+
+    @classmethod
+    def from_lineages(cls, ranks: Sequence[str], lineages: Iterable[Sequence[str]]) -> "Taxonomy":
+        """Build from rows in any order, with repeats. Classes are sorted by name."""
+        return cls(ranks, sorted(set(map(tuple, lineages)), key=lambda row: (natural_order(row[-1]), row)))
+
+    @classmethod
+    def flat(cls, classes: Iterable[str], rank: str = "label") -> "Taxonomy":
+        """Classes with no ranks above them, in the order given."""
+        return cls([rank], [(name,) for name in classes])
+
+    def _check_tree(self) -> None:
+        parents: dict[tuple[int, str], str] = {}
+        for lineage in self.lineages:
+            if len(lineage) != len(self.ranks):
+                raise LeafnetError(f"{lineage} should hold one name for each of {', '.join(self.ranks)}.")
+            for depth, name in enumerate(lineage):
+                if not name:
+                    raise LeafnetError(f"'{lineage[-1]}' has no {self.ranks[depth]}. Give it one, or drop that rank.")
+                if depth and (first := parents.setdefault((depth, name), lineage[depth - 1])) != lineage[depth - 1]:
+                    raise LeafnetError(
+                        f"The {self.ranks[depth]} '{name}' has two parents: the {self.ranks[depth - 1]} '{first}' and "
+                        f"'{lineage[depth - 1]}'. Correct one, or give the two taxa different names."
+                    )
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Taxonomy) and (self.ranks, self.lineages) == (other.ranks, other.lineages)
+
+    def __repr__(self) -> str:
+        return f"Taxonomy({self.summary()})"
+
+    def summary(self) -> str:
+        return ", ".join(f"{rank}: {len(self.names(rank)):,}" for rank in self.ranks)
+
+    @cached_property
+    def _levels(self) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
+        levels = {}
+        for depth, rank in enumerate(self.ranks):
+            numbers: dict[str, int] = {}
+            ancestors = [numbers.setdefault(lineage[depth], len(numbers)) for lineage in self.lineages]
+            levels[rank] = tuple(numbers), np.array(ancestors, dtype=np.int64)
+        return levels
+
+    def _level(self, rank: str) -> tuple[tuple[str, ...], np.ndarray]:
+        if rank not in self.ranks:
+            raise LeafnetError(f"The data has no rank '{rank}'. Its ranks are: {', '.join(self.ranks)}.")
+        return self._levels[rank]
+
+    def names(self, rank: str) -> tuple[str, ...]:
+        """The taxa of one rank."""
+        return self._level(rank)[0]
+
+    def ancestors(self, rank: str) -> np.ndarray:
+        """`[classes]`: the position in `names(rank)` of each class's ancestor."""
+        return self._level(rank)[1]
+
+    def positions(self, classes: Iterable[str]) -> np.ndarray:
+        """The number of each named class. A name that is not a class is refused, never guessed."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        wanted = list(classes)
+        if unknown := [name for name in dict.fromkeys(wanted) if name not in numbers]:
+            raise LeafnetError(
+                f"The model does not know these classes: {some(unknown)}. Its classes are {some(self.classes)}. "
+                "Classes are matched by name: rename or remove them, or add them with `leafnet enroll`."
+            )
+        return np.array([numbers[name] for name in wanted], dtype=np.int64)
+
+    def members(self, taxa: Iterable[str]) -> np.ndarray:
+        """`[classes]` booleans: the classes that are, or lie below, one of the named taxa of any rank."""
+        wanted = {clean_name(name) for name in taxa}
+        return np.array([not wanted.isdisjoint(lineage) for lineage in self.lineages])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ranks": list(self.ranks), "lineages": [list(lineage) for lineage in self.lineages]}

@@ -1,0 +1,29 @@
+"""The fastest safe settings for the machine at hand."""
+
+import ctypes
+import platform
+
+import torch
+
+
+def resolve_accelerator(accelerator: object) -> str:
+    """`cuda`, `mps` or `cpu`, as Lightning will choose for `auto` and `gpu`."""
+    if accelerator not in ("auto", "gpu"):
+        return str(accelerator)
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def has_fast_bf16(accelerator: str) -> bool:
+    """Whether bf16 runs in hardware. Emulated, it is slower than float32."""
+    if accelerator == "cuda":
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return accelerator == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep large freed blocks. By default it returns each activation, and the next step faults it back."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 1 << 30)
+        mallopt(trim_threshold, (1 << 31) - 1)

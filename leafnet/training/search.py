@@ -1,0 +1,167 @@
+"""Choosing views, shrinkage and block weights for whitened prototypes by cross-validation, from streamed sums.
+
+Every image goes into its fold's sums, so memory does not grow with the data. Each fold's model is refitted whole
+(standardisation, whitening and prototypes) from the other folds, and scores a bounded sample of its own images.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
+
+from leafnet import distributed
+from leafnet.nn.whitening import ClassSums, Whitening
+from leafnet.progress import progress
+
+SHRINKAGES = [1.0, 0.1, 0.01, 10.0]
+MAX_SAMPLE, MAX_SCORES = 4000, 6_000_000
+USUAL_SCALE = 25.0
+
+
+@dataclass
+class Choice:
+    """The settings chosen, the model they give on all the images, and the cross-validated scores."""
+
+    views: int
+    shrinkage: float
+    weights: Tensor
+    whitenings: list[Whitening]
+    class_means: Tensor
+    class_counts: Tensor
+    places: np.ndarray
+    logits: Tensor
+    similarity: Tensor
+
+
+class PrototypeSearch:
+    """Feed it features with `add`, in any order and from any number of processes, then call `choose` in all of them.
+
+    Args:
+        classes: The number of classes.
+        widths: The width of each block.
+        view_options: The numbers of views to try.
+        labels: The class of each image that will be added.
+        folds: The fold of each.
+    """
+
+    def __init__(
+        self, classes: int, widths: list[int], view_options: list[int], labels: np.ndarray, folds: np.ndarray
+    ) -> None:
+        self.widths, self.view_options = widths, view_options
+        self.labels, self.folds = torch.from_numpy(labels), torch.from_numpy(folds)
+        fold_count = int(folds.max()) + 1
+        # [views][block][fold]
+        self.sums = [[[ClassSums.zeros(classes, w) for _ in range(fold_count)] for w in widths] for _ in view_options]
+        # An image can be scored only if its class also has one in another fold.
+        in_fold = np.zeros((classes, fold_count), dtype=int)
+        np.add.at(in_fold, (labels, folds), 1)
+        self.scorable = np.flatnonzero(in_fold[labels, folds] < in_fold.sum(axis=1)[labels])
+        size = min(MAX_SAMPLE, max(MAX_SCORES // classes, 200))
+        self.places = np.sort(np.random.default_rng(0).permutation(self.scorable)[:size])
+        self.slots = torch.full((len(labels),), -1)
+        self.slots[self.places] = torch.arange(len(self.places))
+        self.sample = torch.zeros(len(view_options), len(self.places), sum(widths))
+        self.waiting: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, pooled: Tensor, places: list[int]) -> None:
+        """Take `[images, views, width]` features of the images at `places`."""
+        self.waiting.append((pooled.cpu(), torch.tensor(places, dtype=torch.long)))
+        if sum(len(rows) for _, rows in self.waiting) >= 512:  # Large products are far cheaper for each image.
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self.waiting:
+            return
+        pooled, places = (torch.cat(parts) for parts in zip(*self.waiting, strict=True))
+        self.waiting = []
+        slots, labels, folds = self.slots[places], self.labels[places], self.folds[places]
+        for option, views in enumerate(self.view_options):
+            features = pooled[:, :views].mean(dim=1)
+            self.sample[option, slots[slots >= 0]] = features[slots >= 0]
+            for block, by_fold in zip(features.split(self.widths, dim=1), self.sums[option], strict=True):
+                for fold, sums in enumerate(by_fold):
+                    sums.add(block[folds == fold], labels[folds == fold])
+
+    def choose(self) -> Choice:
+        self._flush()
+        distributed.sum_across_processes(self.sample)
+        for sums in itertools.chain.from_iterable(itertools.chain.from_iterable(self.sums)):
+            for part in (sums.counts, sums.sums, sums.products):
+                distributed.sum_across_processes(part)
+        labels, folds = self.labels[self.places], self.folds[self.places]
+
+        # The defaults (every view, shrinkage 1) come first, and give way to a gain of half a standard error.
+        best = None
+        for option in progress(range(len(self.view_options))[::-1], "Cross-validating", unit="setting"):
+            for shrinkage, cosines in zip(SHRINKAGES, self._held_out_cosines(option), strict=True):
+                weights = fit_weights(cosines, labels)
+                losses = cross_entropy(cosines @ weights, labels, reduction="none")
+                if best is None or _is_clearly_lower(losses, best[0]):
+                    best = losses, option, shrinkage, weights, cosines
+        assert best is not None
+        _, option, shrinkage, weights, cosines = best
+
+        # Each fold is scored with weights from the others, so that the score does not flatter the weights.
+        similarity = torch.zeros(cosines.shape[:2])
+        for fold in folds.unique():
+            others = fit_weights(cosines[folds != fold], labels[folds != fold])
+            similarity[folds == fold] = cosines[folds == fold] @ others / others.sum()
+        totals = [reduce(add, by_fold) for by_fold in self.sums[option]]
+        return Choice(
+            views=self.view_options[option],
+            shrinkage=shrinkage,
+            weights=weights,
+            whitenings=[total.whitenings([shrinkage])[0] for total in totals],
+            class_means=torch.cat([total.means for total in totals], dim=1),
+            class_counts=totals[0].counts,
+            places=self.places,
+            logits=similarity * weights.sum(),
+            similarity=similarity,
+        )
+
+    def _held_out_cosines(self, option: int) -> list[Tensor]:
+        """For each shrinkage, `[sample, classes, blocks]`."""
+        classes, folds = len(self.sums[0][0][0].counts), self.folds[self.places]
+        cosines = [torch.zeros(len(self.places), classes, len(self.widths)) for _ in SHRINKAGES]
+        for block, features in enumerate(self.sample[option].split(self.widths, dim=1)):
+            for fold in folds.unique():
+                rest = reduce(add, (sums for other, sums in enumerate(self.sums[option][block]) if other != fold))
+                for scores, whiten in zip(cosines, rest.whitenings(SHRINKAGES), strict=True):
+                    prototypes = normalize(whiten(rest.means), dim=1) * (rest.counts[:, None] > 0)
+                    scores[folds == fold, :, block] = normalize(whiten(features[folds == fold]), dim=1) @ prototypes.T
+        return cosines
+
+
+def _is_clearly_lower(losses: Tensor, incumbent: Tensor) -> bool:
+    gain = incumbent - losses
+    return len(gain) >= 20 and bool(gain.mean() > gain.std() / math.sqrt(len(gain)) / 2)
+
+
+def fit_weights(cosines: Tensor, labels: Tensor) -> Tensor:
+    """Positive `[blocks]` weights of greatest likelihood for `logits = cosines @ weights`.
+
+    A prior holds them together, and their sum near the usual, so that a few images cannot pull them far.
+    """
+    blocks = cosines.shape[2]
+    usual = math.log(USUAL_SCALE / blocks)
+    if not len(labels):
+        return torch.full((blocks,), usual).exp()
+    with torch.enable_grad():
+        logs = torch.full((blocks,), usual, requires_grad=True)
+        optimizer = torch.optim.LBFGS([logs], max_iter=30, tolerance_change=1e-5, line_search_fn="strong_wolfe")
+
+        def cost() -> Tensor:
+            optimizer.zero_grad()
+            prior = (logs - logs.mean()).square().sum() / 2 + (logs.mean() - usual).square() / 2
+            value = cross_entropy(cosines @ logs.exp(), labels) + prior / len(labels)
+            value.backward()
+            return value
+
+        optimizer.step(cost)
+    return logs.detach().exp()
