@@ -5,9 +5,10 @@ import io
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from leafnet.errors import LeafnetError, some
 from leafnet.files import write_text
@@ -87,21 +88,28 @@ class _BrokenQuotes(LeafnetError):
     pass
 
 
-def _rows(path: Path, delimiter: str, encoding: str) -> NumberedRows:
-    line = 0
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     try:
         with path.open(encoding=encoding, newline="") as file:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-            for cells in reader:
-                line = reader.line_num
-                yield line, cells
+            yield file
     except (UnicodeError, LookupError) as error:
         raise LeafnetError(
             f"{path} cannot be read as {encoding.removesuffix('-sig')} text ({error}). Save it as 'CSV UTF-8', or "
             "name its encoding with the `encoding` option (Excel on Windows writes cp1252, or utf-16 for Unicode text)."
         ) from error
-    except csv.Error as error:
-        raise _BrokenQuotes(f"{path}, line {line + 1}: {error}. Check the quotation marks from there on.") from error
+
+
+def _rows(path: Path, delimiter: str, encoding: str) -> NumberedRows:
+    line = 0
+    with open_text(path, encoding) as file:
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            for cells in reader:
+                line = reader.line_num
+                yield line, cells
+        except csv.Error as error:
+            raise _BrokenQuotes(f"{path}, line {line + 1}: {error}. Check the quotation marks there.") from error
 
 
 def _sheets(path: Path) -> Iterator[NumberedRows]:

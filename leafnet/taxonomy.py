@@ -1,5 +1,6 @@
 """The classes of a data set, and the coarser taxa above them."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -23,9 +24,36 @@ def clean_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 
 
+def loose_name(name: str) -> str:
+    """A name without its case and spacing.
+
+    >>> loose_name("Pinot_Noir") == loose_name("pinot  noir")
+    True
+    """
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
 def natural_order(name: str) -> tuple[list[str], str]:
     """A sort key that puts `leaf2` before `leaf10`."""
     return [part.zfill(24) if part.isdigit() else part for part in re.split(r"([0-9]+)", name.casefold())], name
+
+
+def tree_conflicts(ranks: Sequence[str], lineages: Iterable[Lineage]) -> list[str]:
+    """A sentence for each taxon that lacks a parent or has two."""
+    parents: dict[tuple[int, str], str] = {}
+    conflicts = []
+    for lineage in lineages:
+        if len(lineage) != len(ranks):
+            raise LeafnetError(f"{lineage} should hold one name for each of {', '.join(ranks)}.")
+        if "" in lineage:
+            conflicts.append(f"'{lineage[-1]}' has no {ranks[lineage.index('')]}.")
+            continue
+        for depth, (parent, name) in enumerate(itertools.pairwise(lineage)):
+            if (first := parents.setdefault((depth, name), parent)) != parent:
+                conflicts.append(
+                    f"The {ranks[depth + 1]} '{name}' has two parents: the {ranks[depth]} '{first}' and '{parent}'."
+                )
+    return list(dict.fromkeys(conflicts))
 
 
 class Taxonomy:
@@ -45,7 +73,8 @@ class Taxonomy:
         self.lineages: tuple[Lineage, ...] = tuple(tuple(lineage) for lineage in lineages)
         if not self.ranks or len(set(self.ranks)) != len(self.ranks):
             raise LeafnetError(f"A taxonomy needs ranks with different names, not {list(self.ranks)}.")
-        self._check_tree()
+        if conflicts := tree_conflicts(self.ranks, self.lineages):
+            raise LeafnetError(f"{' '.join(conflicts[:5])} Correct the names.")
         self.classes = tuple(lineage[-1] for lineage in self.lineages)
         if len(set(self.classes)) != len(self.classes):
             raise LeafnetError("A taxonomy lists each class once. Use Taxonomy.from_lineages for rows that repeat.")
@@ -59,20 +88,6 @@ class Taxonomy:
     def flat(cls, classes: Iterable[str], rank: str = "label") -> "Taxonomy":
         """Classes with no ranks above them, in the order given."""
         return cls([rank], [(name,) for name in classes])
-
-    def _check_tree(self) -> None:
-        parents: dict[tuple[int, str], str] = {}
-        for lineage in self.lineages:
-            if len(lineage) != len(self.ranks):
-                raise LeafnetError(f"{lineage} should hold one name for each of {', '.join(self.ranks)}.")
-            for depth, name in enumerate(lineage):
-                if not name:
-                    raise LeafnetError(f"'{lineage[-1]}' has no {self.ranks[depth]}. Give it one, or drop that rank.")
-                if depth and (first := parents.setdefault((depth, name), lineage[depth - 1])) != lineage[depth - 1]:
-                    raise LeafnetError(
-                        f"The {self.ranks[depth]} '{name}' has two parents: the {self.ranks[depth - 1]} '{first}' and "
-                        f"'{lineage[depth - 1]}'. Correct one, or give the two taxa different names."
-                    )
 
     def __len__(self) -> int:
         return len(self.classes)

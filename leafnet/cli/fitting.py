@@ -3,7 +3,7 @@
 import argparse
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,8 +27,7 @@ def fit(arguments: list[str]) -> None:
 def run_fit(command: "Command") -> RunFolder:
     from lightning.pytorch.loggers import WandbLogger
 
-    from leafnet.training.callbacks import MetricsTable, RunRecorder, TestCurve, out_of_time
-    from leafnet.training.dashboard import Dashboard
+    from leafnet.training.callbacks import MetricsTable, PrototypeDrift, RunRecorder, TestCurve, out_of_time
     from leafnet.training.results import write_results
 
     started, settings, text = time.monotonic(), command.config, command.dump()
@@ -39,8 +38,7 @@ def run_fit(command: "Command") -> RunFolder:
     check_run_folder(run, config)
 
     loggers = command.given("logger")
-    dashboards = [Dashboard(logger, run, config) for logger in loggers if isinstance(logger, WandbLogger)]
-    callbacks = [RunRecorder(run, text), *dashboards, *[TestCurve()] * settings.test_curve]
+    callbacks = [RunRecorder(run, text), PrototypeDrift(), *[TestCurve()] * settings.test_curve]
     trainer = command.make_trainer(callbacks, [MetricsTable(run), *loggers])
     model, data = command.model, command.datamodule
     if run.results.exists():
@@ -49,7 +47,13 @@ def run_fit(command: "Command") -> RunFolder:
             print_results(run.read_results())
         return run
 
-    with sole_writer(run, trainer.is_global_zero):
+    with ExitStack() as stack:
+        if trainer.is_global_zero:
+            stack.enter_context(sole_writer(run))
+            for logger in (logger for logger in loggers if isinstance(logger, WandbLogger)):
+                from leafnet.training.dashboard import dashboard
+
+                stack.enter_context(dashboard(logger, run, config))
         resume = run.checkpoint if run.checkpoint.exists() else settings.ckpt_path
         if resume and trainer.is_global_zero:
             print(f"Resuming from {resume}")
@@ -79,11 +83,8 @@ def check_run_folder(run: RunFolder, config: dict[str, Any]) -> None:
 
 
 @contextmanager
-def sole_writer(run: RunFolder, is_writer: bool) -> Iterator[None]:
+def sole_writer(run: RunFolder) -> Iterator[None]:
     """Keep a second `fit` out of the folder. One that fails before writing anything leaves no folder behind."""
-    if not is_writer:
-        yield
-        return
     made = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
     run.path.mkdir(parents=True, exist_ok=True)
     lock = FileLock(run.path / ".lock")

@@ -24,6 +24,15 @@ from leafnet.progress import progress
 DECODER_VERSION = 1
 
 
+class UnreadableFiles(LeafnetError):
+    """`causes` holds every unreadable file, by its path in the index."""
+
+    def __init__(self, root: Path, causes: dict[str, str]) -> None:
+        listing = "".join(f"\n  {root / path}: {cause}" for path, cause in causes.items())
+        super().__init__(f"These images cannot be read ({len(causes)}). Replace or remove them:{listing}")
+        self.causes = causes
+
+
 @dataclass
 class ImageStore:
     """A data set's images at their stored size: `pixels` if they are cached, else read from the files on demand."""
@@ -160,20 +169,18 @@ def _build(
             return old_rows[old][1], None if old_pixels is None else old_pixels[old]
         return hash_and_decode(root / paths[row], preprocessing)
 
-    hashes, failures = [], []
+    hashes, failures = [], {}
     with ExitStack() as stack:
         raw = stack.enter_context(atomic_file(entry.raw)) if keep_pixels else None
         results = progress(in_parallel(prepare, range(len(paths)), workers), "Reading images", len(paths))
         for path, (digest, pixels) in zip(paths, results, strict=True):
             hashes.append(digest)
             if isinstance(pixels, UnreadableImage):
-                failures.append(f"\n  {root / path}: {pixels}")
+                failures[path] = str(pixels)
             elif raw and pixels is not None:
                 raw.write(pixels.tobytes())
         if failures:
-            raise LeafnetError(
-                f"{len(failures)} of {len(paths)} images cannot be read. Replace or remove them:{''.join(failures)}"
-            )
+            raise UnreadableFiles(root, failures)
     write_text(entry.manifest, json.dumps(list(zip(stamps, hashes, strict=True))))
     if previous.manifest != entry.manifest and {stamp.split("\0")[0] for stamp, _ in old_rows} <= set(paths):
         previous.delete()

@@ -16,7 +16,8 @@ from leafnet.data.index import SPLITS, Index
 from leafnet.data.loader import BatchLoader, resident_pixels
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
-from leafnet.data.splits import make_splits, share_of, split_warnings
+from leafnet.data.splits import make_splits, share_of
+from leafnet.data.checks import label_warnings, split_warnings
 from leafnet.errors import LeafnetError, some
 from leafnet.images import Framing, Preprocessing
 from leafnet.nn.augment import Augmentation
@@ -129,7 +130,8 @@ class LeafDataModule(LightningDataModule):
     @cached_property
     def warnings(self) -> list[str]:
         """What should stand beside any score on this data."""
-        warnings = self.index.warnings + split_warnings(self.index, self.store.hashes, self.splits)
+        index, hashes = self.index, self.store.hashes
+        warnings = index.warnings + label_warnings(index, hashes) + split_warnings(index, hashes, self.splits)
         if not self.index.is_split and self.test_quota(self.index.labels).any() and "test" not in self.splits:
             warnings.append("No class has two separate images or groups, so nothing could be held out for a test.")
         return warnings

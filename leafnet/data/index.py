@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leafnet.errors import LeafnetError
-from leafnet.taxonomy import Lineage, Taxonomy
+from leafnet.taxonomy import Lineage, Taxonomy, tree_conflicts
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -55,12 +55,14 @@ class Index:
             raise LeafnetError(f"No images were found in {root} ({layout}). Check --data.root and any filter.")
         if any(splits) and (odd := set(splits) - set(SPLITS)):
             raise LeafnetError(f"{root}: give every image one of the splits {SPLITS}, or none; not {sorted(odd)}.")
-        try:
-            taxonomy = Taxonomy.from_lineages(ranks, lineages)
-        except LeafnetError as error:
-            raise LeafnetError(f"{root} ({layout}): {error}") from None
-        labels = taxonomy.positions(lineage[-1] for lineage in lineages)[seen_as]
-        return cls(root, taxonomy, paths, labels, np.array(splits, dtype="U5"), groups, layout)
+
+        def under(taxonomy: Taxonomy) -> "Index":
+            labels = taxonomy.positions(lineage[-1] for lineage in lineages)[seen_as]
+            return cls(root, taxonomy, paths, labels, np.array(splits, dtype="U5"), groups, layout)
+
+        if conflicts := tree_conflicts(ranks, lineages):
+            raise TaxonomyConflict(conflicts, under(Taxonomy.from_lineages(ranks[-1:], (row[-1:] for row in lineages))))
+        return under(Taxonomy.from_lineages(ranks, lineages))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -78,3 +80,11 @@ class Index:
             splits=self.splits[list(rows)],
             groups=[self.groups[row] for row in rows],
         )
+
+
+class TaxonomyConflict(LeafnetError):
+    """The ranks do not form a tree. `flat` is the same data without them, for `inspect` to carry on with."""
+
+    def __init__(self, conflicts: list[str], flat: Index) -> None:
+        super().__init__(f"{flat.root} ({flat.layout}): {' '.join(conflicts[:5])} Correct the names.")
+        self.conflicts, self.flat = conflicts, flat

@@ -8,7 +8,6 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from leafnet.data.index import Index
-from leafnet.errors import some
 
 
 def units(*keys: Sequence[str]) -> np.ndarray:
@@ -96,29 +95,3 @@ def make_folds(
             filled[label, fold] += size
     spread = (filled > 0).sum(axis=1) > 1
     return folds, sum(1 for label, found in units_of_class.items() if found == 1 and spread[label])
-
-
-def split_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray) -> list[str]:
-    """What a reader of the score should know about this split."""
-    warnings = []
-    train = np.flatnonzero(splits == "train").tolist()
-    trained_hashes, trained_groups = {hashes[row] for row in train}, {index.groups[row] for row in train} - {""}
-    for split in ("val", "test"):
-        rows = np.flatnonzero(splits == split).tolist()
-        if copies := [index.paths[row] for row in rows if hashes[row] in trained_hashes]:
-            warnings.append(
-                f"Overlap: {len(copies)} of {len(rows)} {split} images are copies of training images "
-                f"({some(copies, 3)}), so the score is optimistic."
-            )
-        if shared := [index.groups[row] for row in rows if index.groups[row] in trained_groups]:
-            warnings.append(
-                f"Overlap: {len(shared)} of {len(rows)} {split} images share a group with training images "
-                f"({some(dict.fromkeys(shared), 3)}), so the score is optimistic."
-            )
-    classes = set(index.labels.tolist())
-    if untrained := sorted(classes - set(index.labels[train].tolist())):
-        names = some(index.taxonomy.classes[label] for label in untrained)
-        warnings.append(f"These classes have no training image, so they cannot be learnt: {names}.")
-    if "test" in splits and (untested := classes - set(index.labels[splits == "test"].tolist())):
-        warnings.append(f"{len(untested)} of {len(classes)} classes have no test image.")
-    return warnings

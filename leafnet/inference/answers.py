@@ -1,6 +1,6 @@
 """From scores to names and verdicts. Checkpoints, exported models and test runs all answer through this code."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +25,7 @@ class Answer:
         shortlist: The classes that hold the truth at the calibration's `coverage`, best first.
         lineage: The label's taxon at each rank, with that taxon's summed probability.
         top: The most probable taxa at each rank.
+        embedding: The image's unit-length feature, if it was asked for.
     """
 
     path: str = ""
@@ -39,9 +40,17 @@ class Answer:
     top: dict[str, list[tuple[str, float]]] = field(default_factory=dict)
     group: str | None = None
     error: str | None = None
+    embedding: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """Everything but the embedding, as plain values."""
+        return {name: value for name, value in vars(self).items() if name != "embedding"}
+
+    def to_brief_row(self) -> dict[str, Any]:
+        """One row of a table for the eye."""
+        confidence = "" if self.confidence is None else f"{self.confidence:.1%}"
+        remark = self.error or ("" if self.verdict == "identified" else self.summary)
+        return {"path": self.path, "label": self.label, "confidence": confidence, "verdict": self.verdict, "": remark}
 
     def to_row(self) -> dict[str, Any]:
         """One row of a predictions table."""

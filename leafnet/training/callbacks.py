@@ -114,6 +114,18 @@ def out_of_time(trainer: Trainer) -> bool:
     return trainer.should_stop and any((timer.time_remaining() or 1) <= 0.5 for timer in timers)
 
 
+class PrototypeDrift(Callback):
+    """Logs how far the prototypes moved in each epoch, as 1 - cosine."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.previous = pl_module.bank.prototypes.clone()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        drift = (pl_module.bank.prototypes - self.previous).square().sum(dim=1) / 2
+        self.previous = pl_module.bank.prototypes.clone()
+        pl_module.record({"bank/drift": float(drift.mean()), "bank/greatest_drift": float(drift.max())})
+
+
 class TestCurve(Callback):
     """Logs `test_curve/...` after every epoch. No callback can monitor it, so it never selects a checkpoint."""
 

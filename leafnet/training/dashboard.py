@@ -1,32 +1,66 @@
 """What goes to Weights & Biases beyond the logged scalars."""
 
 import os
-from pathlib import Path
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, Trainer
+import wandb
 from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.utilities import rank_zero_warn
 
+from leafnet.report.numbers import RunNumbers
+from leafnet.report.pictures import thumbnail
 from leafnet.runs import RunFolder, flatten
 
+PATIENCE_SECONDS = {"init_timeout": 30, "finish_timeout": 300}
+MOST_MISTAKES = 100
 
-class Dashboard(Callback):
-    """Opens the W&B run without ever prompting, logs prototype drift, and publishes the finished run."""
 
-    def __init__(self, logger: WandbLogger, run: RunFolder, config: dict[str, Any]) -> None:
-        self.logger, self.run, self.config = logger, run, config
+@contextmanager
+def dashboard(logger: WandbLogger, run: RunFolder, config: dict[str, Any]) -> Iterator[None]:
+    """Open the W&B run without ever waiting for a login, publish the run if it finishes, and close it."""
+    options = logger._wandb_init  # The logger takes these only in its constructor, before the run folder is known.
+    options["name"] = options.get("name") or run.path.resolve().name
+    options["dir"] = str(run.path) if options.get("dir") in (None, ".") else options["dir"]
+    patience = {name: seconds for name, seconds in PATIENCE_SECONDS.items() if f"WANDB_{name.upper()}" not in os.environ}
+    options.setdefault("settings", wandb.Settings(**patience))
+    try:
+        is_online = (options.get("mode") or wandb.setup().settings.mode) in ("online", "shared")
+        if is_online and not wandb.login(prompt=False, verify=False):
+            raise wandb.errors.UsageError("there is no login")
+        experiment = logger.experiment
+    except wandb.errors.Error as error:
+        cause = str(error).splitlines()[0]
+        print(f"W&B logs offline ({cause}). Upload later with `wandb login` and `wandb sync`.", file=sys.stderr)
+        options["mode"] = "offline"
+        experiment = logger.experiment
+    experiment.config.update(flatten(config), allow_val_change=True)
+    status = 1
+    try:
+        yield
+        if run.results.exists():
+            publish(experiment, run)
+        status = 0
+    finally:
+        experiment.finish(status)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.previous = pl_module.bank.prototypes.clone()
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        current = pl_module.bank.prototypes
-        # Between unit vectors this is 1 - cosine, and it is 0 for a class that has no prototype.
-        drift = (current - self.previous).square().sum(dim=1) / 2
-        self.previous = current.clone()
-        pl_module.record({"bank/drift": float(drift.mean()), "bank/greatest_drift": float(drift.max())})
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.logger.log_hyperparams(flatten(self.config))
+def publish(experiment: wandb.Run, run: RunFolder) -> None:
+    """Log the report's own numbers, and the model."""
+    numbers = RunNumbers(run)
+    for part in ("test", "cross_validation"):
+        scores = numbers.results.get(part, {})
+        for rank in scores.get("ranks", []):
+            experiment.summary.update({f"{part}/accuracy": scores["accuracy"], f"{part}/{rank}/accuracy": scores[rank]["accuracy"]})
+    mistakes = wandb.Table(["image", "path", "truth", "label", "confidence"])
+    for row in numbers.mistakes[:MOST_MISTAKES]:
+        pixels = thumbnail(numbers.file(row["path"]))
+        image = None if pixels is None else wandb.Image(pixels)
+        mistakes.add_data(image, row["path"], row["truth"], row["label"], float(row["confidence"]))
+    places = zip(numbers.card.taxonomy.classes, numbers.class_map().tolist(), strict=True)
+    classes = wandb.Table(["class", "x", "y"], [[name, x, y] for name, (x, y) in places])
+    experiment.log({"mistakes": mistakes, "class_similarity": wandb.plot.scatter(classes, "x", "y", "Class similarity")})
+    model = wandb.Artifact(f"model-{experiment.id}", type="model")
+    model.add_file(str(run.checkpoint), policy="immutable")  # A finished run's files never change, so no copy is needed.
+    experiment.log_artifact(model)

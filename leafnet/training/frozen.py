@@ -15,7 +15,7 @@ from leafnet.inference.answers import answer_rows
 from leafnet.nn.network import PrototypeNetwork
 from leafnet.progress import progress
 from leafnet.training.metrics import RankAccuracy, RankRule, summarise
-from leafnet.training.search import PrototypeSearch
+from leafnet.nn.search import PrototypeSearch
 from leafnet.training.shards import Shard
 
 

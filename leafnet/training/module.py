@@ -180,6 +180,9 @@ class LeafClassifier(LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer(self.parameters())
+        for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD and self.device.type == "cpu" else ():
+            if group["fused"] is None and not group["foreach"]:
+                group["fused"] = True  # One pass over the weights instead of four. A GPU batches them by default.
         if self.make_scheduler is None:
             return optimizer
         scheduler = self.make_scheduler(optimizer)

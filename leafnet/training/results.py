@@ -48,7 +48,7 @@ def write_results(trainer: Trainer, model: LeafClassifier, data: Any, run: RunFo
     results |= {
         "warnings": list(data.warnings) if is_ours else [],
         "calibration": {"calibrated": model.card.calibration is not None, "notes": model.card.trust_notes()},
-        "data": {"root": str(data.index.root.resolve()), "layout": data.index.layout} if is_ours else {},
+        "data": {"root": str(data.index.root.resolve()), "images": len(data.index)} if is_ours else {},
         "seconds": round(time.monotonic() - started, 1),
         "versions": {name: version(name) for name in ("leafnet", "torch", "lightning", "timm")},
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 from leafnet.data.index import Index
 from leafnet.errors import LeafnetError, some
 from leafnet.tables import open_table
-from leafnet.taxonomy import KNOWN_RANKS, Lineage, Taxonomy, clean_name
+from leafnet.taxonomy import KNOWN_RANKS, Lineage, Taxonomy, clean_name, loose_name
 
 
 def genus_of(species: str) -> str:
@@ -20,10 +20,6 @@ def genus_of(species: str) -> str:
     return next((word for word in words if word != "x"), species)
 
 
-def _join_key(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
-
-
 def join_taxonomy(index: Index, file: Path, encoding: str = "utf-8-sig") -> Index:
     """Put the table's ranks above the data's, matching on its species column, or else on its genus column."""
     table = open_table(file, ["species", "genus"], encoding)
@@ -34,22 +30,22 @@ def join_taxonomy(index: Index, file: Path, encoding: str = "utf-8-sig") -> Inde
         raise LeafnetError(f"{file} has no rank above {key}. Add a column such as family.")
     parents: defaultdict[str, set[Lineage]] = defaultdict(set)
     for _, (*above, name) in table.select([*coarser, key]):
-        parents[_join_key(clean_name(name))].add(tuple(map(clean_name, above)))
+        parents[loose_name(clean_name(name))].add(tuple(map(clean_name, above)))
 
     # The data keeps its ranks from the joined one down. A genus that it lacks is read from the species' name.
     start = next((ranks.index(rank) for rank in (key, "species") if rank in ranks), len(ranks) - 1)
     adds_genus = key == "genus" and "genus" not in ranks
     kept = [(genus_of(row[start]),) * adds_genus + row[start:] for row in index.taxonomy.lineages]
-    if missing := sorted({row[0] for row in kept if _join_key(row[0]) not in parents}):
+    if missing := sorted({row[0] for row in kept if loose_name(row[0]) not in parents}):
         raise LeafnetError(f"{file} has no row for the {key} {some(missing, 20)}. Add each, or correct its spelling.")
     for name, *_ in kept:
-        if len(found := parents[_join_key(name)]) > 1:
+        if len(found := parents[loose_name(name)]) > 1:
             lines = " and ".join(sorted("/".join(lineage) for lineage in found))
             raise LeafnetError(f"{file}: the {key} '{name}' has two parents, {lines}. Keep one row.")
     try:
         taxonomy = Taxonomy(
             [*coarser, *["genus"] * adds_genus, *ranks[start:]],
-            [(*min(parents[_join_key(row[0])]), *row) for row in kept],
+            [(*min(parents[loose_name(row[0])]), *row) for row in kept],
         )
     except LeafnetError as error:
         raise LeafnetError(f"{file}: {error}") from None

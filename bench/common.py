@@ -1,0 +1,36 @@
+"""What the benchmarks share."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from leafnet.cli.printing import markdown_table
+
+SETS = ("grapevine60", "leaves100", "flowers102")
+
+
+def parser_for(description, data=True):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    if data:
+        parser.add_argument("data", type=lambda text: Path(text).resolve(), help="the folder of " + ", ".join(SETS))
+    parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="for runs and files; reused if present")
+    return parser
+
+
+def leafnet(*arguments):
+    """The command line of one leafnet call. Text is split at spaces; a path stays whole."""
+    words = [word for part in arguments for word in (part.split() if isinstance(part, str) else [str(part)])]
+    return [sys.executable, "-m", "leafnet", *words]
+
+
+def fit(run, *arguments):
+    """A run's results, fitting or resuming it first if it has not finished."""
+    if not (run / "results.json").exists():
+        subprocess.run(leafnet("fit", *arguments, "--run_dir", run), check=True, stdout=sys.stderr)
+    return json.loads((run / "results.json").read_text(encoding="utf-8"))
+
+
+def show(rows):
+    print(markdown_table(rows), end="\n\n", flush=True)

@@ -1,0 +1,113 @@
+"""`leafnet predict`, `enroll` and `export`."""
+
+import argparse
+import sys
+from collections import Counter
+from pathlib import Path
+
+from leafnet.cli.printing import printable, text_table
+from leafnet.errors import LeafnetError, some
+
+
+def _parser(name: str, description: str, reads_tables: bool = True) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"leafnet {name}", description=description)
+    parser.add_argument("model", help="a run folder, a checkpoint or an exported .onnx file")
+    if reads_tables:
+        parser.add_argument("--path_column", default="path", help="a table's column of image paths")
+        parser.add_argument("--encoding", default="utf-8-sig", help="a table's text encoding")
+    return parser
+
+
+def predict(arguments: list[str]) -> int:
+    parser = _parser("predict", "Name the plant in each image. The exit status is 1 if any image could not be read.")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image, a folder or a table")
+    parser.add_argument("--output", type=Path, help="a .csv or .json file for the full answers")
+    parser.add_argument("--top_k", type=int, default=5, help="names to give at each rank")
+    parser.add_argument("--only", action="append", help="a taxon to limit answers to, or a file of them; may be repeated")
+    parser.add_argument("--pool_by", help="one answer for the leaves of a plant: 'folder', 'all' or a table's column")
+    parser.add_argument("--embeddings", type=Path, help="a .npy file for the features, a row for each image")
+    parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
+    options = parser.parse_intermixed_args(arguments)
+
+    import numpy as np
+
+    from leafnet.files import atomic_file, write_json
+    from leafnet.inference.identifier import Identifier
+    from leafnet.inference.inputs import read_taxa
+    from leafnet.tables import write_csv
+
+    _check_output(options.output, options.paths)
+    identifier = Identifier(options.model, options.device)
+    only = options.only and [name for entry in options.only for name in read_taxa(entry, options.encoding)]
+    answers = identifier.predict(
+        options.paths, options.top_k, only, options.pool_by, options.path_column, options.encoding, options.embeddings is not None
+    )
+    if options.embeddings:
+        width = max((len(each.embedding) for each in answers if each.embedding is not None), default=0)
+        with atomic_file(options.embeddings) as file:
+            np.save(file, [np.full(width, np.nan, "float32") if a.embedding is None else a.embedding for a in answers])
+    if not options.output:
+        print(text_table([each.to_brief_row() for each in answers]))
+    else:
+        if options.output.suffix.lower() == ".json":
+            write_json(options.output, [each.to_dict() for each in answers])
+        else:
+            write_csv(options.output, [each.to_row() for each in answers])
+        verdicts = Counter(each.verdict for each in answers)
+        print(f"{options.output}: {', '.join(f'{count:,} {verdict}' for verdict, count in verdicts.most_common())}")
+
+    notes = list(identifier.notes)
+    if unknown := identifier.unknown_names(only or []):
+        notes.append(f"These names in --only are not in the model: {some(unknown)}.")
+    if any(each.verdict == "uncertain" for each in answers) and identifier.card.calibration:
+        notes.append(f"A short list is set to hold the truth {identifier.card.calibration.coverage:.0%} of the time.")
+    failed = [f"{each.path} ({each.error})" for each in answers if each.verdict == "error"]
+    for note in notes:
+        print(f"Note: {printable(note)}", file=sys.stderr)
+    if failed:
+        print(f"leafnet: {len(failed)} of {len(answers)} images could not be read: {printable(some(failed))}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def _check_output(output: Path | None, inputs: list[str]) -> None:
+    """An earlier table of answers may be replaced. Anything else there may be someone's labels."""
+    if output is None:
+        return
+    if output.suffix.lower() not in (".csv", ".json"):
+        raise LeafnetError(f"--output {output} should end in .csv or .json.")
+    if output.exists() and output.stat().st_size:
+        with output.open("rb") as file:
+            start = file.read(4096)
+        is_input = any(Path(path).resolve() == output.resolve() for path in inputs)
+        if is_input or not (b"path,label,confidence,verdict" in start or b'"verdict":' in start):
+            raise LeafnetError(f"{output} exists, and is an input or holds something else. Give another --output.")
+
+
+def enroll(arguments: list[str]) -> None:
+    parser = _parser("enroll", "Add classes, or more photos of known ones, without retraining or the old images.")
+    parser.add_argument("images", metavar="DIR", help="class folders, a folder with labels.csv, or a table")
+    parser.add_argument("--output", required=True, help="a new folder or .ckpt file")
+    parser.add_argument("--levels", help="the nested folders or rank columns, such as family,genus,species")
+    parser.add_argument("--taxonomy", help="a table of coarser ranks, joined on species or genus")
+    options = parser.parse_args(arguments)
+
+    from leafnet.inference.enroll import enroll
+
+    done = enroll(**vars(options))
+    print(f"Enrolled {done.added:,} images. New classes: {printable(some(done.new_classes, 20)) or 'none'}.")
+    if done.repeated or done.held_out:
+        print(f"Left out: {done.repeated:,} that the model has already, and {done.held_out:,} val or test images.")
+    for warning in done.warnings:
+        print(f"Warning: {printable(warning)}")
+    print(f"Saved in {options.output}.")
+
+
+def export(arguments: list[str]) -> None:
+    parser = _parser("export", "Write one ONNX file with names, preprocessing and calibration.", reads_tables=False)
+    parser.add_argument("--output", required=True, help="the .onnx file")
+    options = parser.parse_args(arguments)
+
+    from leafnet.inference.export import export
+
+    difference = export(options.model, options.output)
+    print(f"Wrote {options.output}. Its scores are within {difference:.0e} of the checkpoint's.")

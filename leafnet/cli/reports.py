@@ -1,0 +1,94 @@
+"""`leafnet inspect`, `report`, `compare` and `recipes`."""
+
+import argparse
+from pathlib import Path
+
+from leafnet.cli.printing import markdown_table, printable, text_table
+from leafnet.errors import LeafnetError
+
+
+def recipes(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("leafnet recipes", description="List the shipped recipes, or print one.")
+    parser.add_argument("name", nargs="?", help="a recipe to print")
+    name = parser.parse_args(arguments).name
+
+    from leafnet.recipes import find_config, shipped
+
+    if name:
+        print(find_config(name).read_text(encoding="utf-8"), end="")
+    else:
+        print(text_table([{"recipe": name, "what it is": summary} for name, summary in shipped().items()]))
+
+
+def report(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("leafnet report", description="Write one self-contained HTML page about a run.")
+    parser.add_argument("run", help="a finished run's folder")
+    parser.add_argument("--output", type=Path, help="the page; by default, report.html in the run's folder")
+    options = parser.parse_args(arguments)
+
+    from leafnet.runs import RunFolder
+
+    run = RunFolder.existing(options.run)
+
+    from leafnet.report.page import write_report
+
+    print(f"Report: {write_report(run, options.output)}")
+
+
+def compare(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("leafnet compare", description="Average repeats, and test settings in pairs.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs; the first is the baseline")
+    parser.add_argument("--format", choices=["text", "markdown", "csv"], default="text")
+    options = parser.parse_intermixed_args(arguments)
+
+    import sys
+
+    from leafnet.report.compare import compare
+    from leafnet.tables import csv_text
+
+    comparison = compare(options.runs)
+    rows, notes = comparison.rows, [printable(note) for note in comparison.notes]
+    if options.format == "csv":
+        print(csv_text(rows).replace("\r\n", "\n"), end="")
+        print("\n".join(notes), file=sys.stderr)
+    elif options.format == "markdown":
+        print(markdown_table(rows), markdown_table([{"notes": note} for note in notes]), sep="\n\n")
+    else:
+        # A column for each setting: there are many more facts than settings.
+        names = dict.fromkeys(name for row in rows for name in row if name != "setting")
+        print(text_table([{"setting": name} | {row["setting"]: row.get(name) for row in rows} for name in names]))
+        print("", *notes, sep="\n")
+
+
+def inspect(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("leafnet inspect", description="Look for faults in a data set. It is only read.")
+    parser.add_argument("root", metavar="DIR", type=Path, help="class folders, a folder with labels.csv, or a table")
+    for name, meaning in {
+        "levels": "the nested folders or rank columns, coarsest first",
+        "group_by": "the column or folder level that names a plant or photo",
+        "path_column": "the table's column of image paths",
+        "split_column": "the table's column of train, val and test",
+        "encoding": "the table's text encoding",
+    }.items():
+        parser.add_argument(f"--{name}", f"--data.{name}", help=meaning, default=argparse.SUPPRESS)
+    parser.add_argument("--backbone", default="convnext_tiny.fb_in22k", help="finds wrong labels; 'none' skips that")
+    parser.add_argument("--weights", help="a local file of the backbone's weights")
+    parser.add_argument("--output", type=Path, help="a .html page (default: in runs/), or a .json file of everything")
+    options = vars(parser.parse_args(arguments))
+    output, backbone = options.pop("output"), options.pop("backbone")
+    if output and output.suffix.lower() not in (".html", ".json"):
+        raise LeafnetError(f"--output {output} should end in .html or .json.")
+
+    from leafnet.report.inspection import inspect_data
+    from leafnet.runs import RunFolder
+
+    found = inspect_data(backbone=None if backbone == "none" else backbone, **options)
+    for line in found.summary():
+        print(printable(line))
+    problems = found.problems()
+    for heading, lines in problems.items():
+        more = [f"and {len(lines) - 15} more"] if len(lines) > 15 else []
+        print(f"\n{heading}:", *map(printable, lines[:15] + more), sep="\n  ")
+    if not problems:
+        print("\nNo faults were found.")
+    print(f"\nIn full: {found.write(output or RunFolder.fresh('inspect').path / 'inspection.html')}")

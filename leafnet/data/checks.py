@@ -1,0 +1,62 @@
+"""The checks that need only names and hashes. `fit` runs them before it trains, and `inspect` among its own."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from leafnet.data.index import Index
+from leafnet.errors import some
+from leafnet.taxonomy import Taxonomy, loose_name
+
+
+def alike_names(taxonomy: Taxonomy) -> list[str]:
+    """Taxa of one rank whose names differ only in case or spacing."""
+    spellings = defaultdict(list)
+    for rank in taxonomy.ranks:
+        for name in taxonomy.names(rank):
+            spellings[rank, loose_name(name)].append(f"'{name}'")
+    return [" and ".join(names) for names in spellings.values() if len(names) > 1]
+
+
+def identical_files(hashes: Sequence[str]) -> list[tuple[int, int]]:
+    """Each later copy of a file, with its first."""
+    first: dict[str, int] = {}
+    return [(first[digest], row) for row, digest in enumerate(hashes) if first.setdefault(digest, row) != row]
+
+
+def label_warnings(index: Index, hashes: Sequence[str]) -> list[str]:
+    warnings = []
+    if alike := alike_names(index.taxonomy):
+        warnings.append(f"Names that differ only in case or spacing are taken as different taxa: {some(alike)}.")
+    pairs = [(a, b) for a, b in identical_files(hashes) if index.labels[a] != index.labels[b]]
+    if pairs:
+        files = some((f"{index.paths[a]} = {index.paths[b]}" for a, b in pairs), 3)
+        warnings.append(f"Identical files carry two labels: {files}.")
+    return warnings
+
+
+def split_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray) -> list[str]:
+    """What a reader of the score should know about this split."""
+    warnings = []
+    train = np.flatnonzero(splits == "train").tolist()
+    trained_hashes, trained_groups = {hashes[row] for row in train}, {index.groups[row] for row in train} - {""}
+    for split in ("val", "test"):
+        rows = np.flatnonzero(splits == split).tolist()
+        if copies := [index.paths[row] for row in rows if hashes[row] in trained_hashes]:
+            warnings.append(
+                f"Overlap: {len(copies)} of {len(rows)} {split} images are copies of training images "
+                f"({some(copies, 3)}), so the score is optimistic."
+            )
+        if shared := [index.groups[row] for row in rows if index.groups[row] in trained_groups]:
+            warnings.append(
+                f"Overlap: {len(shared)} of {len(rows)} {split} images share a group with training images "
+                f"({some(dict.fromkeys(shared), 3)}), so the score is optimistic."
+            )
+    classes = set(index.labels.tolist())
+    if untrained := sorted(classes - set(index.labels[train].tolist())):
+        names = some(index.taxonomy.classes[label] for label in untrained)
+        warnings.append(f"These classes have no training image, so they cannot be learnt: {names}.")
+    if "test" in splits and (untested := classes - set(index.labels[splits == "test"].tolist())):
+        warnings.append(f"{len(untested)} of {len(classes)} classes have no test image.")
+    return warnings

@@ -1,0 +1,94 @@
+"""Generated data, and a network small enough to train in a blink. No test needs a hub."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from leafnet.cli.main import main
+from leafnet.data.synthetic import draw_leaves
+
+TINY = "--model.backbone test_convnext --model.pretrained false --data.image_size 32 --trainer.accelerator cpu"
+TINY += " --trainer.precision 32 --trainer.enable_progress_bar false"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    import torch
+
+    torch.set_num_threads(1)
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("LEAFNET_CACHE", "HF_HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+            patch.setenv(name, str(home / name.lower()))
+        for name, value in {
+            "HF_HUB_OFFLINE": "1",
+            "WANDB_MODE": "offline",
+            "WANDB_ERROR_REPORTING": "false",
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+        }.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+
+
+@pytest.fixture(scope="session")
+def leaves(tmp_path_factory):
+    """18 species in 6 genera and 3 families, with 54 training and 54 test images."""
+    return draw_leaves(tmp_path_factory.mktemp("leaves"), size=64)
+
+
+def words(*parts):
+    """Text is split at spaces; a path stays one argument."""
+    return [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+
+
+def run(*parts):
+    assert main(words(*parts)) == 0
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run a command that must fail, and return its message."""
+
+    def attempt(*parts):
+        capsys.readouterr()
+        assert main(words(*parts)) == 1
+        return capsys.readouterr().err
+
+    return attempt
+
+
+def in_new_process(*parts, status=0, launcher="", **environment):
+    command = [sys.executable, *words(launcher), "-m", "leafnet", *words(*parts)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=os.environ | environment)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def state_of(run_folder):
+    from leafnet.nn.checkpoint import read_checkpoint
+
+    return read_checkpoint(run_folder / "checkpoints" / "last.ckpt")["state_dict"]
+
+
+@pytest.fixture(scope="session")
+def pel_run(leaves, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pel") / "run"
+    run("fit --config pel.yaml", TINY, "--trainer.max_epochs 2 --data.root", leaves, "--run_dir", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick_run(leaves, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quick") / "run"
+    run("fit --config quick.yaml", TINY, "--data.image_size 64 --data.root", leaves, "--run_dir", folder)
+    return folder

@@ -1,0 +1,104 @@
+"""Whitened prototypes and their cross-validation."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, run
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+from torch.nn.functional import normalize
+from torch.testing import assert_close
+
+from leafnet import Identifier
+from leafnet.data.splits import make_folds
+from leafnet.nn.search import PrototypeSearch
+from leafnet.nn.whitening import ClassSums
+from leafnet.tables import read_csv
+
+QUICK = f"fit --config quick.yaml {TINY} --run_dir run --data.root"
+
+
+def search(features, labels, widths, views=(1,)):
+    folds, _ = make_folds(labels, [""] * len(labels), [str(row) for row in range(len(labels))], 3, 0)
+    found = PrototypeSearch(labels.max() + 1, widths, list(views), labels, folds)
+    for rows in torch.randperm(len(labels)).split(50):
+        found.add(features[rows], rows.tolist())
+    return found.choose()
+
+
+def accuracy(choice, labels):
+    return (choice.logits.argmax(1).numpy() == labels[choice.places]).mean()
+
+
+def test_streamed_whitening_matches_its_definition():
+    torch.manual_seed(0)
+    features, labels = torch.randn(60, 5) @ torch.randn(5, 5) + 7, torch.arange(60) % 4
+    sums = ClassSums.zeros(4, 5)
+    for rows in torch.arange(60).split(7):
+        sums.add(features[rows], labels[rows])
+    spread = features.std(0, correction=0)
+    spread = spread + 1e-3 * spread.mean()
+    residuals = (features - torch.stack([features[labels == c].mean(0) for c in range(4)])[labels]) / spread
+    within = residuals.T @ residuals / 60
+    precision = torch.linalg.inv(within + 0.1 * within.trace() / 5 * torch.eye(5)) / spread / spread[:, None]
+    (whitening,) = sums.whitenings([0.1])
+    assert_close(whitening.matrix @ whitening.matrix.T, precision, atol=1e-3, rtol=1e-3)
+
+
+def test_pure_noise_scores_at_chance():
+    torch.manual_seed(0)
+    labels = np.arange(150) % 50
+    assert accuracy(search(torch.randn(150, 1, 400), labels, [200, 200]), labels) < 0.08
+
+
+def test_the_telling_block_and_the_telling_view_are_chosen():
+    torch.manual_seed(0)
+    labels, features = np.arange(150) % 50, torch.randn(150, 2, 64)
+    features[:, 0, :32] += 1.5 * torch.randn(50, 32)[labels]
+    choice = search(features, labels, [32, 32], views=(1, 2))
+    assert choice.views == 1 and choice.weights[0] > 5 * choice.weights[1] and accuracy(choice, labels) > 0.9
+
+
+@pytest.mark.parametrize("sizes", [[200, 6], [60, 60, 60], [3, 40, 8, 100, 20] * 3])
+def test_uneven_classes_do_about_as_well_as_a_linear_probe(sizes):
+    torch.manual_seed(0)
+    means, mixing = 0.5 * torch.randn(len(sizes), 40), torch.randn(40, 40) / 6 + torch.eye(40) / 2
+
+    def draw(labels):
+        return (means[labels] + torch.randn(len(labels), 40)) @ mixing
+
+    labels, tested = np.repeat(np.arange(len(sizes)), sizes), np.arange(3000) % len(sizes)
+    features, unseen = draw(labels), draw(tested)
+    choice = search(features[:, None], labels, [40])
+    whiten = choice.whitenings[0]
+    ours = ((whiten(unseen) @ normalize(whiten(choice.class_means)).T).argmax(1).numpy() == tested).mean()
+    scaler = StandardScaler().fit(features)
+    assert ours > LogisticRegression().fit(scaler.transform(features), labels).score(scaler.transform(unseen), tested) - 0.02
+
+
+def test_without_a_split_it_cross_validates_and_keeps_every_image(leaves):
+    run(QUICK, leaves / "images")
+    results = json.loads(Path("run/results.json").read_text())
+    assert "test" not in results and results["cross_validation"]["count"] == 108
+    assert results["cross_validation"]["accuracy"] > 3 / 18 and not results["cross_validation"]["optimistic"]
+    assert len(read_csv(Path("run/cross_validation.csv"))) == len(Identifier("run").card.trained_hashes) == 108
+
+
+def test_one_plant_a_class_is_called_optimistic(leaves, capsys):
+    for folder in (leaves / "images").iterdir():
+        shutil.copytree(folder, Path("own", folder.name, "plant 1"))
+    run(QUICK, "own --data.levels cultivar,group")
+    assert "(optimistic)" in capsys.readouterr().out and "18 of 18 classes" in Identifier("run").notes[0]
+
+
+def test_one_image_a_class_fits_and_says_it_is_not_calibrated(leaves):
+    shutil.copytree(leaves / "images", "own", ignore=shutil.ignore_patterns("*_[1-9].png"))
+    run(QUICK, "own")
+    model = Identifier("run")
+    answers = model.predict("own")
+    assert [each.label for each in answers] == list(model.taxonomy.classes)
+    assert {each.verdict for each in answers} == {"uncertain"} and "not calibrated" in model.notes[0]

@@ -1,0 +1,96 @@
+"""A picture as people save it must decode to what a clean PNG of it gives."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from leafnet.data.synthetic import sample_leaves
+from leafnet.images import Preprocessing, UnreadableImage, load_square
+
+LEAF = sample_leaves(1)[0].crop((20, 0, 200, 224))
+
+
+def saved(image, format="PNG", **options):
+    contents = io.BytesIO()
+    image.save(contents, format, **options)
+    return contents.getvalue()
+
+
+def gap(contents, clean=LEAF, framing="pad"):
+    return np.abs(load_square(contents, 96, framing).astype(int) - load_square(saved(clean), 96, framing)).mean()
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF", "WEBP", "BMP", "HEIF"])
+def test_formats_whatever_the_extension(format, tmp_path):
+    (tmp_path / "leaf.PNG").write_bytes(saved(LEAF, format, **{} if format == "TIFF" else {"quality": 95}))
+    assert gap(tmp_path / "leaf.PNG") < 2
+
+
+@pytest.mark.parametrize("framing", ["pad", "crop", "stretch"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "HEIF"])
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_exif_orientation(orientation, format, framing):
+    from PIL import ImageOps
+
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(LEAF, exif=exif))))
+    assert gap(saved(LEAF, format, exif=exif.tobytes()), upright, framing) < 2.5 < gap(saved(LEAF), upright, framing)
+
+
+@pytest.mark.parametrize(("mode", "format"), [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("P", "PNG"), ("P", "GIF")])
+def test_colour_modes(mode, format):
+    assert gap(saved(LEAF.quantize() if mode == "P" else LEAF.convert(mode), format)) < 2
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_grey_of_8_and_16_bits(format):
+    grey = LEAF.convert("L")
+    assert gap(saved(grey, format), grey.convert("RGB")) == 0
+    assert gap(saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), format), grey) == 0
+
+
+def test_transparency_lies_on_white():
+    pixels = np.array(LEAF.convert("RGBA"))
+    pixels[:50] = 0
+    white = np.array(LEAF)
+    white[:50] = 255
+    assert gap(saved(Image.fromarray(pixels)), Image.fromarray(white)) == 0
+    assert load_square(saved(Image.new("P", (9, 9), 0), transparency=0), 16, "pad").min() == 255
+
+
+def test_an_embedded_profile_is_applied():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    # The same colours, stored with red and green exchanged, under a profile that says so.
+    exchanged = profile.replace(b"rXYZ", b"temp").replace(b"gXYZ", b"rXYZ").replace(b"temp", b"gXYZ")
+    stored = Image.fromarray(np.asarray(LEAF)[..., [1, 0, 2]])
+    assert gap(saved(stored, icc_profile=exchanged)) < 1 < gap(saved(stored))
+
+
+def test_a_1200_dpi_a4_scan_is_read_without_a_warning(recwarn):
+    scan = Image.new("L", (9921, 14031), 200)
+    assert load_square(saved(scan, "JPEG"), 32, "pad")[16, 16].tolist() == [200] * 3
+    assert not recwarn
+
+
+@pytest.mark.parametrize("side", [16_000, 60_000])
+def test_a_larger_image_is_refused_from_its_header(side):
+    small = saved(LEAF)
+    header = b"IHDR" + struct.pack(">II", side, side) + small[24:29]
+    with pytest.raises(UnreadableImage, match="250 megapixels"):
+        load_square(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:], 32, "pad")
+
+
+@pytest.mark.parametrize("source", [b"", b"words", saved(LEAF, "JPEG")[:2000], saved(LEAF)[:2000], "none.png", np.zeros((9, 9))])
+def test_what_is_not_a_whole_image_is_refused(source):
+    with pytest.raises(UnreadableImage):
+        load_square(source, 32, "pad")
+
+
+def test_the_resize_scales_with_the_crop():
+    assert [Preprocessing(size, crop_share=0.875).stored_size for size in (448, 224, 112)] == [512, 256, 128]
+    assert Preprocessing(112, crop_share=0.875).load(LEAF).shape == (112, 112, 3)

@@ -1,0 +1,184 @@
+"""The report, compare, repeat, inspect and W&B."""
+
+import csv
+import io
+import json
+import re
+import shutil
+import socket
+from pathlib import Path
+
+import lxml.html
+import numpy as np
+import pytest
+import timm
+import torch
+from conftest import TINY, in_new_process, run
+from PIL import Image, ImageEnhance
+from scipy.stats import binomtest
+
+from leafnet.report.doubts import background_accuracy, label_doubts
+from leafnet.report.statistics import paired_test, reliability
+from leafnet.tables import read_csv, write_csv
+
+AWKWARD = {"Lobia dentata": "<script>alert(1)</script>", "Lobia serrata": "=1+1", "Lobia integra": "Müller-Thurgau"}
+
+
+@pytest.fixture(scope="module")
+def awkward_run(leaves, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("awkward")
+    rows = read_csv(leaves / "labels.csv")
+    lines = [f"{leaves / row['path']},{AWKWARD.get(row['species'], row['species'])},{row['split']}" for row in rows]
+    (folder / "labels.csv").write_text("\n".join(["path,label,split", *lines]), encoding="utf-8")
+    run("fit --config quick.yaml", TINY, "--data.root", folder, "--run_dir", folder / "run")
+    run("report", folder / "run")
+    return folder / "run"
+
+
+def test_names_stay_text_in_the_page_and_in_a_spreadsheet(awkward_run):
+    page = lxml.html.parse(awkward_run / "report.html")
+    assert set(AWKWARD.values()) <= set(page.xpath("//table[@id='classes']//td[1]/text()"))
+    assert len(page.xpath("//script")) == 1
+    assert all(source.startswith("data:") for source in page.xpath("//@src | //@href"))
+    table = (awkward_run / "predictions.csv").read_bytes().decode()
+    assert table.startswith("\ufeff") and ",'=1+1," in table and ",=1+1" not in table and "Müller-Thurgau" in table
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_class_table_sorts_in_a_browser(awkward_run):
+    import os
+    import subprocess
+
+    click = "<script>document.querySelectorAll('#classes th button')[3].click()</script></body>"
+    Path("page.html").write_bytes((awkward_run / "report.html").read_bytes().replace(b"</body>", click.encode()))
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update --user-data-dir=profile --dump-dom"
+    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
+    shown = subprocess.run(["chromium", *flags.split(), Path("page.html").resolve().as_uri()], capture_output=True, timeout=90)
+    shares = [float(cell[:-1]) for cell in lxml.html.fromstring(shown.stdout).xpath("//table[@id='classes']//td[4]/text()")]
+    assert len(shares) == 18 and shares == sorted(shares) and shares[0] < shares[-1]
+
+
+def test_a_trained_runs_report_has_every_part_and_replaces_no_other_file(pel_run, refused):
+    run("report", pel_run, "--output page.html")
+    headings = " ".join(lxml.html.parse("page.html").xpath("//h2/text()"))
+    assert all(word in headings for word in ("Training", "confused", "mistakes", "evidence", "Calibration", "Map", "Tree"))
+    Path("mine.html").write_text("mine")
+    assert "leafnet did not write it" in refused("report", pel_run, "--output mine.html")
+
+
+def test_the_demo_ends_with_a_report(capsys):
+    run("demo", TINY)
+    printed = capsys.readouterr().out
+    assert "synthetic" in printed and Path(printed.splitlines()[-1].removeprefix("Report: ")).is_file()
+
+
+def test_statistics():
+    # The exact answer: the eight signs of (2, 2, 1) give sums of size 5 twice.
+    assert paired_test([2, 2, 1, 0]) == pytest.approx(0.25, abs=0.01)
+    assert reliability(np.array([0.9, 0.9, 0.5, 0.5]), np.array([1, 0, 1, 0]))[1] == pytest.approx(0.2)
+
+
+def test_repeats_resume_and_compare(leaves, quick_run, capfd):
+    command = "repeat --config pel.yaml", TINY, "--trainer.max_epochs 1 --run_dir pel --data.root", leaves
+    run("fit", *command[0].split()[1:], *command[1:], "--run_dir pel/seed0")
+    run(*command, "--seeds 0-1")
+    assert "seed0 has already finished" in capfd.readouterr().out
+    run("compare pel", quick_run, "--format csv")
+    repeated, quick = csv.DictReader(io.StringIO(capfd.readouterr().out))
+    scores = [100 * json.loads(Path(f"pel/seed{seed}/results.json").read_text())["test"]["accuracy"] for seed in (0, 1)]
+    assert (repeated["runs"], repeated["top-1"], repeated["sd"]) == ("2", f"{np.mean(scores):.2f}", f"{np.std(scores, ddof=1):.2f}")
+    assert (repeated["data.image_size"], quick["data.image_size"]) == ("32", "64") and "seed_everything" not in quick
+
+    run("compare pel/seed0", quick_run, "--format markdown")
+    rights = [np.array([row["label"] == row["truth"] for row in read_csv(f / "predictions.csv")]) for f in (Path("pel/seed0"), quick_run)]
+    mcnemar = binomtest(int((rights[0] & ~rights[1]).sum()), int((rights[0] != rights[1]).sum())).pvalue
+    assert f"| {mcnemar:.3g} |" in capfd.readouterr().out
+
+
+def test_inspect_finds_each_kind_of_fault(leaves, capsys):
+    root = Path(shutil.copytree(leaves, "own"))
+    rows = read_csv(root / "labels.csv")
+    shutil.copy(root / rows[0]["path"], root / "copy.png")
+    mirrored = Image.open(root / rows[20]["path"]).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    ImageEnhance.Brightness(mirrored.resize((128, 128), Image.Resampling.LANCZOS)).enhance(0.9).save(root / "near.jpg", quality=90)
+    (root / "broken.jpg").write_text("words")
+    rows[7]["species"], rows[40]["family"] = rows[7]["species"].upper(), "Otheraceae"
+    extra = [rows[0] | {"path": "copy.png", "split": "test"}, rows[50] | {"path": "near.jpg"}, rows[1] | {"path": "broken.jpg"}]
+    write_csv(root / "labels.csv", rows + extra)
+    torch.save(timm.create_model("test_convnext").state_dict(), "weights.pth")
+    for output in ("found.json", "found.html"):
+        run("inspect own --backbone test_convnext --weights weights.pth --output", output)
+    found = json.loads(Path("found.json").read_text())
+    assert [(pair["second"], pair["remark"]) for pair in found["duplicates"]] == [
+        ("copy.png", "identical files, across train and test"),
+        ("near.jpg", "nearly the same picture, under two labels"),
+    ]
+    assert list(found["unreadable"]) == ["broken.jpg"] and "Otheraceae" in found["conflicts"][0]
+    assert "OVALIA DENTATA" in found["alike_names"][0] and len(found["suspects"]) == 55
+    assert "broken.jpg" in capsys.readouterr().out and len(lxml.html.parse("found.html").xpath("//img")) > 100
+
+
+@pytest.mark.parametrize("size", [3, 30])
+def test_swapped_labels_are_the_most_doubted(size):
+    torch.manual_seed(0)
+    labels = np.arange(300) // size
+    telling = 1.5 * torch.randn(100, 32)[labels] + torch.randn(300, 32)
+    swapped = np.arange(0, 300, 10)
+    labels[swapped] = (labels[swapped] + 4) % (300 // size)
+    doubt, _ = label_doubts([telling, torch.randn(300, 32)], labels)
+    assert np.isin(swapped, np.argsort(-doubt)[:60]).mean() >= 0.9
+
+
+def test_a_telling_background_is_told_from_a_plain_one():
+    labels, names = np.arange(60) % 10, [str(row) for row in range(60)]
+    tinted = torch.tensor(200.0 + 4 * labels)[:, None].expand(-1, 12).float()
+    assert background_accuracy(tinted, labels, [""] * 60, names) == pytest.approx((1, 0.1))
+    assert background_accuracy(torch.full((60, 12), 255.0), labels, [""] * 60, names) == pytest.approx((0.1, 0.1))
+
+
+def offline_records(folder):
+    """The protobuf records of an offline run: a 7-byte header, then LevelDB's log format."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    contents, place, pending = next(Path(folder).rglob("offline-run-*/*.wandb")).read_bytes(), 7, b""
+    while place + 7 <= len(contents):
+        if (room := 32768 - place % 32768) < 7:
+            place += room
+            continue
+        size, kind = int.from_bytes(contents[place + 4 : place + 6], "little"), contents[place + 6]
+        pending, place = pending + contents[place + 7 : place + 7 + size], place + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def test_an_offline_wandb_run_reads_back(leaves):
+    run("fit --config pel.yaml --config wandb.yaml", TINY, "--trainer.max_epochs 2 --run_dir run --data.root", leaves)
+    records = list(offline_records("run"))
+    logged = {"/".join([item.key or item.nested_key[0]]): item.value_json for record in records for item in record.history.item}
+    config = {item.key: item.value_json for record in records for item in record.config.update}
+    scores = json.loads(Path("run/results.json").read_text())["test"]
+    assert all(json.loads(logged[f"test/{rank}/accuracy"]) == scores[rank]["accuracy"] for rank in scores["ranks"])
+    assert json.loads(logged["bank/drift"]) > 0 and {"mistakes", "class_similarity_table"} <= logged.keys()
+    assert json.loads(config["model.criterion.beta"]) == 6
+    assert "model" in [record.artifact.type for record in records] and any(record.HasField("exit") for record in records)
+    assert Path("run/metrics.csv").exists()
+
+
+@pytest.mark.parametrize("key", ["", "a" * 40], ids=["no login", "outage"])
+def test_wandb_goes_offline_rather_than_wait(leaves, key):
+    # A local port that accepts and never answers stands in for the service.
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        done = in_new_process(
+            "fit --config quick.yaml --config wandb.yaml",
+            TINY,
+            "--run_dir run --data.root",
+            leaves,
+            WANDB_MODE="online",
+            WANDB_API_KEY=key,
+            WANDB_BASE_URL=f"http://127.0.0.1:{silent.getsockname()[1]}",
+            WANDB_INIT_TIMEOUT="5",
+            NETRC="none",
+        )
+    assert re.search("W&B logs offline", done.stderr) and Path("run/results.json").exists()
