@@ -1,11 +1,12 @@
-# An identifier in minutes on a laptop: a frozen backbone and whitened prototypes
+# The most accurate identifier for a few images a class: quick.yaml joined with DINOv2 at a larger size
 model:
-  backbone: convnext_tiny.fb_in22k
+  backbone: vit_small_patch14_dinov2.lvd142m
   frozen:
-    views: 2
+    views: 4
+    extra_backbones: [convnext_tiny.fb_in22k@224]
 data:
   init_args:
-    image_size: 224
+    image_size: 336
     framing: pad
     crop_share: 1.0
     test_share: 0

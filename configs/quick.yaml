@@ -2,7 +2,7 @@
 model:
   backbone: convnext_tiny.fb_in22k
   frozen:
-    views: 2
+    views: 4
 data:
   init_args:
     image_size: 224

@@ -1,10 +1,14 @@
 """Collectives that also work, unchanged, in a single process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from leafnet.errors import LeafnetError
 
 
 def world_size() -> int:
@@ -38,3 +42,17 @@ def sum_across_processes(value: Tensor) -> Tensor:
     if world_size() > 1:
         dist.all_reduce(value)
     return value
+
+
+@contextmanager
+def explained_failures() -> Iterator[None]:
+    """Turn the loss of another process into a message. Gloo reports it as a plain RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error).replace("\\", "/"):
+            raise
+        raise LeafnetError(
+            "Another process of this run died or cannot be reached; its own output says why. The last finished epoch "
+            "is saved: give the same command the run's --run_dir to resume."
+        ) from error

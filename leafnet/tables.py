@@ -13,7 +13,8 @@ from typing import Any, TextIO
 from leafnet.errors import LeafnetError, some
 from leafnet.files import write_text
 
-SUFFIXES = (".csv", ".tsv", ".xlsx")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+SUFFIXES = (".csv", ".tsv", *WORKBOOKS)
 TITLE_ROWS = 30
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
@@ -66,7 +67,7 @@ def open_table(path: Path, any_of: Collection[str], encoding: str = "utf-8-sig")
     if not path.is_file():
         raise LeafnetError(f"{path} is not a file. Check the path.")
     wanted = {column_key(name) for name in any_of}
-    readings = _sheets(path) if path.suffix.lower() == ".xlsx" else (_rows(path, mark, encoding) for mark in ",;\t|")
+    readings = _sheets(path) if path.suffix.lower() in WORKBOOKS else (_rows(path, mark, encoding) for mark in ",;\t|")
     complaints = []
     for rows in readings:
         try:
@@ -122,7 +123,7 @@ def _sheets(path: Path) -> Iterator[NumberedRows]:
         with CalamineWorkbook.from_path(path) as book:
             sheets = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names]
     except CalamineError as error:
-        raise LeafnetError(f"{path} is not a readable xlsx workbook ({error}). Save it again, or as CSV.") from error
+        raise LeafnetError(f"{path} is not a readable workbook ({error}). Save it again, or as CSV.") from error
     for sheet in sheets:
         yield enumerate(([text(cell) for cell in row] for row in sheet), start=1)
 

@@ -80,7 +80,9 @@ def all_benchmarks(root):
         if split != "val":
             folder = "PlantCLEF2015TrainingData/train" if split == "train" else "PlantCLEF2015TestDataWithAnnotations"
             xml(root / folder / str(number), label, organ.title(), number)
-            taxon = f"0{label}_Plantae_Tracheophyta_Magnoliopsida_{family[:3]}ales_{family}_{genus}_{species.split()[1]}"
+            taxon = (
+                f"0{label}_Plantae_Tracheophyta_Magnoliopsida_{family[:3]}ales_{family}_{genus}_{species.split()[1]}"
+            )
             write(root / ("train_mini" if split == "train" else "val") / taxon / f"{number}.jpg")
         xml(root / f"PlantCLEF2017Train1EOL/data/{700 * label + 5}/{number}", label, "", "")
         write(root / f"PlantCLEF2024/{split}/{135 + label}/{number}.jpg")

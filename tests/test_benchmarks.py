@@ -39,7 +39,7 @@ def settings(arguments):
     return flatten(yaml.safe_load(Command("fit", words(arguments)).dump()))
 
 
-@pytest.mark.parametrize("recipe", [name for name in shipped() if name not in ("wandb.yaml", "sweep.yaml")])
+@pytest.mark.parametrize("recipe", [name for name in shipped() if name != "wandb.yaml"])
 def test_a_recipe_fits_tests_and_reloads(recipe, data, leaves):
     root = data if recipe in BENCHMARK_RECIPES else leaves
     extra = "--model.frozen.extra_backbones [test_vit]" if recipe == "best.yaml" else ""
@@ -66,7 +66,10 @@ def test_recipes_keep_the_papers_settings():
     taxonomic = {"data.image_size": 224, "data.framing": "crop", "data.crop_share": 1, "data.batch_size": 32}
     taxonomic |= {"model.optimizer.lr": 0.01, "model.optimizer.momentum": 0.9, "model.optimizer.weight_decay": 0}
     taxonomic |= {"model.scheduler.milestones": [30, 60, 90], "model.scheduler.gamma": 0.5, "trainer.max_epochs": 100}
-    taxonomic |= {f"data.augmentation.{key}": value for key, value in [("rotation", 10), ("shear", 10), ("translation", 0.15), ("scale", [0.8, 1.2])]}
+    taxonomic |= {
+        f"data.augmentation.{key}": value
+        for key, value in [("rotation", 10), ("shear", 10), ("translation", 0.15), ("scale", [0.8, 1.2])]
+    }
     special = {
         "pel_soygene.yaml": {"trainer.max_epochs": 200, "model.criterion.beta": 8},
         "pel_soyglobal.yaml": {"model.optimizer.lr": 0.01, "data.batch_size": 64, "model.criterion.beta": 8},
@@ -189,7 +192,9 @@ def test_a_download_from_a_local_server(data, monkeypatch, capsys):
         monkeypatch.setattr(leafnet.Cotton80, "downloads", (Download(f"{address}/gone.zip", "gone.zip"),))
         with pytest.raises(LeafnetError, match="could not be downloaded"):
             leafnet.Cotton80(download=True).setup("fit")
-        monkeypatch.setattr(leafnet.Cotton80, "downloads", (Download(f"{address}/Cotton80.zip", "Cotton80.zip", False),))
+        monkeypatch.setattr(
+            leafnet.Cotton80, "downloads", (Download(f"{address}/Cotton80.zip", "Cotton80.zip", False),)
+        )
         assert len(leafnet.Cotton80(download=True).index) == 9
         server.shutdown()
     assert "UNOFFICIAL mirror" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from PIL import Image
 
 from leafnet import Index, LeafDataModule, LeafnetError, Preprocessing, Record
 from leafnet.data import cache
-from leafnet.data.splits import make_folds, make_splits, share_of
+from leafnet.data.splits import make_folds, make_splits, share_of, units
 
 IMAGES = st.lists(st.tuples(st.integers(0, 4), st.sampled_from(["", "", *"abcdefgh"]), st.integers(0, 60)), min_size=1)
 
@@ -26,8 +26,13 @@ def test_a_split_parts_no_group_or_copy_and_trains_every_class(images, seed):
     index, hashes = Index.from_records(Path(), ["label"], records), [str(image[2]) for image in images]
     splits = make_splits(index, hashes, share_of(index.labels, 0.3), 0.2, seed)
     assert set(index.labels[splits == "train"]) == set(index.labels)
-    folds, parted = make_folds(index.labels, index.groups, hashes, 3, seed)
-    for sides, columns in ((splits, [index.groups, hashes]), (folds, [hashes] if parted else [index.groups, hashes])):
+    folds, _ = make_folds(index.labels, index.groups, hashes, 3, seed)
+    # Folds part a group only for a class that has no other.
+    whole = units(index.groups, hashes)
+    kept = [
+        g if len(set(whole[index.labels == c])) > 1 else "" for c, g in zip(index.labels, index.groups, strict=True)
+    ]
+    for sides, columns in ((splits, [index.groups, hashes]), (folds, [kept, hashes])):
         for column in columns:
             assert all(len(set(sides[np.array(column) == key])) == 1 for key in set(column) - {""})
 
@@ -54,7 +59,9 @@ def folder(monkeypatch):
     for shade in range(4):
         Image.new("L", (20, 20), shade).save(f"d/{shade}.bmp")
     decoded, decode = [], cache.hash_and_decode
-    monkeypatch.setattr(cache, "hash_and_decode", lambda file, *rest: (decoded.append(file.name), decode(file, *rest))[1])
+    monkeypatch.setattr(
+        cache, "hash_and_decode", lambda file, *rest: (decoded.append(file.name), decode(file, *rest))[1]
+    )
     return decoded
 
 

@@ -19,7 +19,9 @@ from leafnet.tables import read_csv, write_csv
 @pytest.fixture
 def odd_table(leaves):
     """53 training and 53 test images. With 18 classes and 2 images a process, most classes reach one rank only."""
-    write_csv(Path("odd.csv"), [row | {"path": str(leaves / row["path"])} for row in read_csv(leaves / "labels.csv")[1:-1]])
+    write_csv(
+        Path("odd.csv"), [row | {"path": str(leaves / row["path"])} for row in read_csv(leaves / "labels.csv")[1:-1]]
+    )
     return "--data.root odd.csv"
 
 

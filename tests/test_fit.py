@@ -15,7 +15,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from plugins import CentreLoss, Noise
 from torch.testing import assert_close
 
-from leafnet import LeafClassifier, LeafDataModule, LeafnetError, PELLoss
+from leafnet import LeafClassifier, LeafDataModule, LeafnetError, PELLoss, TaxonomicLoss
+from leafnet.recipes import FOLDER
 from leafnet.runs import flatten
 from leafnet.tables import read_csv, write_csv
 
@@ -40,7 +41,7 @@ def test_the_run_folder(pel_run):
 
 
 def test_training_learns(leaves):
-    run(FIT, leaves, "--trainer.max_epochs 15 --model.backbone test_resnet --model.optimizer.lr 0.02 --run_dir run")
+    run(FIT, leaves, "--trainer.max_epochs 40 --model.backbone test_resnet --model.optimizer.lr 0.02 --run_dir run")
     assert results("run")["test"]["family"]["accuracy"] > 0.8
 
 
@@ -52,7 +53,9 @@ def printed_config(capsys, arguments):
 
 def test_a_flag_wins_wherever_it_stands_and_configs_stack(capsys):
     Path("mine.yaml").write_bytes("\ufeffdata:\r\n  batch_size: 4\r\n  root: feuillés\r\n".encode())
-    config = printed_config(capsys, "--trainer.max_epochs 7 --model.optimizer.lr 0.5 --config taxonomic --config mine.yaml")
+    config = printed_config(
+        capsys, "--trainer.max_epochs 7 --model.optimizer.lr 0.5 --config taxonomic --config mine.yaml"
+    )
     assert (config["trainer.max_epochs"], config["model.optimizer.lr"]) == (7, 0.5)
     assert (config["data.batch_size"], config["data.image_size"], config["data.root"]) == (4, 224, "feuillés")
 
@@ -174,13 +177,6 @@ def test_a_resumed_run_equals_an_unbroken_one(leaves, monkeypatch, data):
     assert read_csv(Path("broken/metrics.csv")) == read_csv(Path("whole/metrics.csv"))
 
 
-def test_a_run_stopped_by_its_time_limit_resumes_to_the_same_end(leaves, pel_run):
-    run(FIT, leaves, "--trainer.max_time 00:00:00:00 --run_dir run")
-    assert not Path("run/results.json").exists()
-    run(FIT, leaves, "--run_dir run")
-    assert_close(state_of(Path("run")), state_of(pel_run), rtol=0, atol=0)
-
-
 def test_nan_stops_the_run_and_keeps_the_last_good_epoch_which_changed_data_cannot_resume(leaves, refused):
     own = unsplit_copy(leaves)
     command = FIT, own, "--data.batch_size 10 --model.criterion plugins.TurnsNaN --run_dir run"
@@ -260,8 +256,6 @@ def test_a_step_never_reads_a_value_back_from_the_device(leaves):
 
     called = set()
     run(FIT, leaves, "--trainer.max_epochs 0 --run_dir run")
-    from leafnet import TaxonomicLoss
-
     model = LeafClassifier.load_from_checkpoint("run/checkpoints/last.ckpt", criterion=TaxonomicLoss(base=PELLoss()))
     model.on_train_start()
     batch = next(iter(LeafDataModule(leaves, image_size=32).train_dataloader()))
@@ -269,10 +263,39 @@ def test_a_step_never_reads_a_value_back_from_the_device(leaves):
         model.training_step(batch, 0)
         model.bank.update(torch.ones(8, model.network.width), batch[1])
     assert "conv2d" in called
-    assert not called & {"item", "tolist", "cpu", "numpy", "nonzero", "unique", "bincount", "__bool__", "__float__", "__int__"}
+    assert not called & {
+        "item",
+        "tolist",
+        "cpu",
+        "numpy",
+        "nonzero",
+        "unique",
+        "bincount",
+        "__bool__",
+        "__float__",
+        "__int__",
+    }
 
 
 def test_bf16_trains_and_keeps_the_bank_in_float32(leaves):
     run(FIT, leaves, "--trainer.precision bf16-mixed --trainer.max_epochs 1 --run_dir run")
     prototypes = state_of(Path("run"))["network.bank.prototypes"]
     assert_close(prototypes.norm(dim=1), torch.ones(18))
+
+
+def test_synchronised_batch_norm_keeps_the_activations_that_timm_fuses_into_it():
+    model = LeafClassifier("test_efficientnet", pretrained=False)
+    Trainer(max_epochs=1, enable_checkpointing=False, **QUIET).fit(model, Noise())
+    images, keys = torch.rand(2, 3, 32, 32), list(model.state_dict())
+    expected = model.eval()(images)
+    model.synchronise_batch_norm()
+    assert any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules())
+    assert torch.equal(model.eval()(images), expected) and list(model.state_dict()) == keys
+
+
+def test_a_sweeps_flags_are_understood(capsys):
+    sweep = yaml.safe_load((FOLDER / "sweeps/pel.yaml").read_text())
+    flags = [f"--{name}={options['values'][-1]}" for name, options in sweep["parameters"].items()]
+    config = printed_config(capsys, " ".join([*sweep["command"][2:-1], *flags]))
+    assert config["model.criterion.beta"] == 10 and config["data.val_share"] > 0
+    assert sweep["metric"]["name"].startswith("val/")

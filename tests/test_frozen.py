@@ -77,7 +77,10 @@ def test_uneven_classes_do_about_as_well_as_a_linear_probe(sizes):
     whiten = choice.whitenings[0]
     ours = ((whiten(unseen) @ normalize(whiten(choice.class_means)).T).argmax(1).numpy() == tested).mean()
     scaler = StandardScaler().fit(features)
-    assert ours > LogisticRegression().fit(scaler.transform(features), labels).score(scaler.transform(unseen), tested) - 0.02
+    assert (
+        ours
+        > LogisticRegression().fit(scaler.transform(features), labels).score(scaler.transform(unseen), tested) - 0.02
+    )
 
 
 def test_without_a_split_it_cross_validates_and_keeps_every_image(leaves):
@@ -102,3 +105,12 @@ def test_one_image_a_class_fits_and_says_it_is_not_calibrated(leaves):
     answers = model.predict("own")
     assert [each.label for each in answers] == list(model.taxonomy.classes)
     assert {each.verdict for each in answers} == {"uncertain"} and "not calibrated" in model.notes[0]
+
+
+def test_a_val_split_is_scored_and_everything_can_be_refitted(leaves):
+    run(QUICK, leaves, "--data.val_share 0.3")
+    run("validate run --output val")
+    fitted, validated = (json.loads(Path(name, "results.json").read_text()) for name in ("run", "val"))
+    assert fitted["val"]["accuracy"] == validated["val"]["accuracy"] and validated["val"]["count"] == 18
+    run(QUICK, leaves, "--data.train_on_all true --run_dir all")
+    assert len(Identifier("all").card.trained_hashes) == 108

@@ -24,7 +24,7 @@ def gap(contents, clean=LEAF, framing="pad"):
     return np.abs(load_square(contents, 96, framing).astype(int) - load_square(saved(clean), 96, framing)).mean()
 
 
-@pytest.mark.parametrize("format", ["JPEG", "TIFF", "WEBP", "BMP", "HEIF"])
+@pytest.mark.parametrize("format", ["JPEG", "TIFF", "WEBP", "BMP", "HEIF", "AVIF"])
 def test_formats_whatever_the_extension(format, tmp_path):
     (tmp_path / "leaf.PNG").write_bytes(saved(LEAF, format, **{} if format == "TIFF" else {"quality": 95}))
     assert gap(tmp_path / "leaf.PNG") < 2
@@ -85,7 +85,9 @@ def test_a_larger_image_is_refused_from_its_header(side):
         load_square(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:], 32, "pad")
 
 
-@pytest.mark.parametrize("source", [b"", b"words", saved(LEAF, "JPEG")[:2000], saved(LEAF)[:2000], "none.png", np.zeros((9, 9))])
+@pytest.mark.parametrize(
+    "source", [b"", b"words", saved(LEAF, "JPEG")[:2000], saved(LEAF)[:2000], "none.png", np.zeros((9, 9))]
+)
 def test_what_is_not_a_whole_image_is_refused(source):
     with pytest.raises(UnreadableImage):
         load_square(source, 32, "pad")

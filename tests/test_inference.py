@@ -33,7 +33,11 @@ def test_a_new_process_without_data_or_hub_gives_the_runs_own_answers(pel_run, l
 def test_paths_pil_images_and_arrays_agree(quick_run, leaves):
     model, file = Identifier(quick_run), leaves / "images/Lobia_dentata/synthetic_4.png"
     pixels = np.asarray(Image.open(file))
-    answers = [*model.predict([file, str(file), Image.open(file)]), *model.predict(pixels), *model.predict(pixels[None])]
+    answers = [
+        *model.predict([file, str(file), Image.open(file)]),
+        *model.predict(pixels),
+        *model.predict(pixels[None]),
+    ]
     assert len({each.label for each in answers}) == 1 and len(answers) == 5
     assert [len(names) for names in answers[0].top.values()] == [3, 5, 5]
     assert np.linalg.norm(model.embed(file.parent), axis=1) == pytest.approx(np.ones(6))
@@ -43,14 +47,20 @@ def test_an_unreadable_file_gets_an_error_row_and_the_rest_go_on(quick_run, leav
     Path("broken.jpg").write_text("words")
     good = leaves / "images/Lobia_dentata/synthetic_0.png"
     for output in ("out.csv", "out.json", "out.json"):
-        assert "2 of 3 images" in refused("predict", quick_run, "broken.jpg", good, "gone.png --embeddings e.npy --output", output)
+        assert "2 of 3 images" in refused(
+            "predict", quick_run, "broken.jpg", good, "gone.png --embeddings e.npy --output", output
+        )
     for rows in (read_csv(Path("out.csv")), json.loads(Path("out.json").read_text())):
-        assert [row["verdict"] == "error" for row in rows] == [True, False, True] and rows[1]["label"] == "Lobia dentata"
+        assert [row["verdict"] == "error" for row in rows] == [True, False, True] and rows[1][
+            "label"
+        ] == "Lobia dentata"
     assert np.isnan(np.load("e.npy")).all(axis=1).tolist() == [True, False, True]
 
 
 def test_a_table_of_labels_is_never_overwritten(quick_run, leaves, refused):
-    assert "Give another --output" in refused("predict", quick_run, leaves / "images", "--output", leaves / "labels.csv")
+    assert "Give another --output" in refused(
+        "predict", quick_run, leaves / "images", "--output", leaves / "labels.csv"
+    )
 
 
 def test_answers_can_be_limited_to_a_list(quick_run, leaves, capsys):
@@ -71,7 +81,9 @@ def test_leaves_of_one_plant_share_an_answer(quick_run, leaves):
     by_folder = model.predict(leaves / "images", pool_by="folder")
     assert len(by_folder) == 108 and len({(each.group, each.label, each.confidence) for each in by_folder}) == 18
     by_column = model.predict(leaves / "labels.csv", pool_by="species")
-    assert sorted(each.confidence for each in by_column) == pytest.approx(sorted(each.confidence for each in by_folder), abs=1e-4)
+    assert sorted(each.confidence for each in by_column) == pytest.approx(
+        sorted(each.confidence for each in by_folder), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +96,9 @@ def test_leaves_of_one_plant_share_an_answer(quick_run, leaves):
     ],
 )
 def test_verdicts(probabilities, distance, verdict, summary):
-    tree = Taxonomy(["genus", "species"], [("Quercus", "Quercus alba"), ("Quercus", "Quercus robur"), ("Acer", "Acer mono")])
+    tree = Taxonomy(
+        ["genus", "species"], [("Quercus", "Quercus alba"), ("Quercus", "Quercus robur"), ("Acer", "Acer mono")]
+    )
     card = ModelCard(tree, Preprocessing(32), {}, Calibration(100, 2.0, 0.98, 0.05, 0.5))
     (found,) = answer(card, 2 * np.log([probabilities]), np.array([distance]))
     assert (found.verdict, found.summary, found.confidence) == (verdict, summary, probabilities[0])
@@ -113,7 +127,9 @@ def test_enrolling_gives_the_class_means_of_fitting_everything(quick_run, leaves
     done = enroll("first", "later.csv", "new")
     assert (len(done.new_classes), done.added, done.repeated, done.held_out) == (3, 24, 1, 9)
     order = Identifier("all").taxonomy.positions(Identifier("new").taxonomy.classes)
-    torch.testing.assert_close(state_of(Path("new"))["network.class_means"], state_of(Path("all"))["network.class_means"][order])
+    torch.testing.assert_close(
+        state_of(Path("new"))["network.class_means"], state_of(Path("all"))["network.class_means"][order]
+    )
     run("test new --output scored --data.root", leaves)
     assert json.loads(Path("scored/results.json").read_text())["test"]["count"] == 54
     assert "new folder" in refused("enroll first later.csv --output new")
@@ -135,9 +151,17 @@ def test_an_export_answers_as_its_checkpoint_does_without_torch(kind, request, l
     assert os.fsencode(Path(torch.__file__).parent) not in Path("model.onnx").read_bytes()
     script = "import sys; from leafnet.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, "predict", "model.onnx", leaves, "--output", "out.json"], check=True)
-    for found, expected in zip(json.loads(Path("out.json").read_text()), Identifier(folder).predict(leaves), strict=True):
-        assert (found["label"], found["verdict"], found["shortlist"]) == (expected.label, expected.verdict, expected.shortlist)
-        assert (found["confidence"], found["novelty"]) == pytest.approx((expected.confidence, expected.novelty), abs=1e-3)
+    for found, expected in zip(
+        json.loads(Path("out.json").read_text()), Identifier(folder).predict(leaves), strict=True
+    ):
+        assert (found["label"], found["verdict"], found["shortlist"]) == (
+            expected.label,
+            expected.verdict,
+            expected.shortlist,
+        )
+        assert (found["confidence"], found["novelty"]) == pytest.approx(
+            (expected.confidence, expected.novelty), abs=1e-3
+        )
     assert "exported graph" in refused("enroll model.onnx", leaves, "--output new")
     with pytest.raises(LeafnetError, match="exists"):
         export(folder, "model.onnx")
@@ -153,7 +177,9 @@ def test_a_model_file_runs_no_code_and_states_its_format(quick_run):
     with pytest.raises(LeafnetError, match="could run code"):
         Identifier("trap.ckpt")
     assert not Path("sprung").exists()
-    torch.save({"state_dict": {"_extra_state": torch.tensor(list(b'{"format": 99}'), dtype=torch.uint8)}}, "future.ckpt")
+    torch.save(
+        {"state_dict": {"_extra_state": torch.tensor(list(b'{"format": 99}'), dtype=torch.uint8)}}, "future.ckpt"
+    )
     with pytest.raises(LeafnetError, match="format 99"):
         Identifier("future.ckpt")
     Path("cut.onnx").write_bytes(b"\x08\x07")

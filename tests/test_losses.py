@@ -42,7 +42,9 @@ def slow_taxonomic(logits, labels, taxonomy, weights):
     for row, label in zip(logits, labels, strict=True):
         for rank, weight in weights.items():
             taxa = [lineage[RANKS.index(rank)] for lineage in taxonomy.lineages]
-            total -= weight * sum(p for p, taxon in zip(softmax(list(row)), taxa, strict=True) if taxon == taxa[label]).log()
+            total -= (
+                weight * sum(p for p, taxon in zip(softmax(list(row)), taxa, strict=True) if taxon == taxa[label]).log()
+            )
     return total / len(labels)
 
 
@@ -55,7 +57,9 @@ def assert_same_value_and_gradient(found, expected, logits):
 @pytest.mark.parametrize("options", [{}, {"beta": 8.0, "t1": 2.0, "t2": 0.1}])
 def test_pel_matches_its_formula(form, options):
     inputs = problem()
-    assert_same_value_and_gradient(PELLoss(form=form, **options)(*inputs), slow_pel(*inputs, form=form, **options), inputs[0])
+    assert_same_value_and_gradient(
+        PELLoss(form=form, **options)(*inputs), slow_pel(*inputs, form=form, **options), inputs[0]
+    )
 
 
 def test_pel_sends_no_gradient_through_the_similarity_and_leaves_the_bank_alone():

@@ -95,7 +95,11 @@ def test_each_image_has_its_own_draw_within_the_ranges():
 
 def test_the_eight_views_are_the_symmetries_of_a_square():
     image = torch.arange(4).view(1, 1, 2, 2)
-    expected = {tuple(mirrored.rot90(turns, (2, 3)).flatten().tolist()) for mirrored in (image, image.flip(3)) for turns in range(4)}
+    expected = {
+        tuple(mirrored.rot90(turns, (2, 3)).flatten().tolist())
+        for mirrored in (image, image.flip(3))
+        for turns in range(4)
+    }
     assert {tuple(view_of(image, view).flatten().tolist()) for view in range(8)} == expected
 
 

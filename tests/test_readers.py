@@ -79,7 +79,6 @@ CLEAN = [("a/1.png", "NA", "train"), ("b/2.png", "001", "val")]
         "Trial of 2024, field 3\n\npath\tcultivar\tsplit\t\na/1.png\tNA\ttrain\t\nb/2.png\t001\tval\t\n",
         'sep=,\r"split","path","label",notes\r"train","a/1.png","NA","two\nlines"\rval,b/2.png,001\r',
         '"path";"cultivar";"split"\n"a/1.png";"NA";"train"\n"a/1.png";"NA";"train"\n"b/2.png";"001";"val"\n',
-        '"path" , "cultivar" , "split"\n"a/1.png" , "NA" , "train"\n"b/2.png" , "001" , "val"\n',
     ],
 )
 def test_ordinary_tables_read_as_the_clean_one(text):
@@ -112,6 +111,7 @@ def test_a_path_is_found_in_either_unicode_form():
         ('path,label\na.png,"a\nb.png,b\n', "line 2.*quotation"),
         ("path,label\na.png,a\na.png,b\n", "'a' on line 2 and 'b' on line 3"),
         ("path,genus,species\na.png,A,x\nb.png,B,x\n", "'x' has two parents: the genus 'A' and 'B'"),
+        ('"path" , "label"\n', "line 1.*quotation"),
         ("path,label\n", "No images"),
     ],
 )
@@ -136,26 +136,38 @@ def joined(text):
 def test_a_taxonomy_joins_on_genus_or_species():
     expected = (("Sapindaceae", "Acer", "Acer_mono"), ("Aquifoliaceae", "Ilex", "Ilex mitis"))
     assert joined("genus,family\nAcer,Sapindaceae\nIlex,Aquifoliaceae\nX,A\nX,B\n").lineages == expected
-    assert joined("species,genus,family\nAcer mono,Acer,Sapindaceae\nIlex mitis,Ilex,Aquifoliaceae\n").lineages == expected
+    assert (
+        joined("species,genus,family\nAcer mono,Acer,Sapindaceae\nIlex mitis,Ilex,Aquifoliaceae\n").lineages == expected
+    )
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("Acer,S\n", "no row for the genus Ilex"), ("Acer,S\nIlex,A\nIlex,B\n", "'Ilex' has two parents"), ("Acer,S\nIlex,\n", "no family")],
+    [
+        ("Acer,S\n", "no row for the genus Ilex"),
+        ("Acer,S\nIlex,A\nIlex,B\n", "'Ilex' has two parents"),
+        ("Acer,S\nIlex,\n", "no family"),
+    ],
 )
 def test_a_taxon_with_two_parents_or_none_is_named(rows, message):
     with pytest.raises(LeafnetError, match=message):
         joined("genus,family\n" + rows)
 
 
-NAMES = st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1).map(lambda name: unicodedata.normalize("NFC", name).strip()).filter(bool)
+NAMES = (
+    st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1)
+    .map(lambda name: unicodedata.normalize("NFC", name).strip())
+    .filter(bool)
+)
 
 
 @seeded
 @given(st.lists(NAMES, min_size=1), st.sampled_from(",;\t"))
 def test_any_names_come_back_from_a_table(names, delimiter):
     with Path("labels.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, delimiter=delimiter).writerows([["path", "label"], *([f"{n}.png", name] for n, name in enumerate(names))])
+        csv.writer(file, delimiter=delimiter).writerows(
+            [["path", "label"], *([f"{n}.png", name] for n, name in enumerate(names))]
+        )
     assert [row[1] for row in read("labels.csv")] == names
 
 

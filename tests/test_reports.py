@@ -3,9 +3,10 @@
 import csv
 import io
 import json
-import re
+import os
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import lxml.html
@@ -17,7 +18,9 @@ from conftest import TINY, in_new_process, run
 from PIL import Image, ImageEnhance
 from scipy.stats import binomtest
 
+from leafnet.nn.network import build_network
 from leafnet.report.doubts import background_accuracy, label_doubts
+from leafnet.report.pictures import evidence
 from leafnet.report.statistics import paired_test, reliability
 from leafnet.tables import read_csv, write_csv
 
@@ -38,7 +41,7 @@ def awkward_run(leaves, tmp_path_factory):
 def test_names_stay_text_in_the_page_and_in_a_spreadsheet(awkward_run):
     page = lxml.html.parse(awkward_run / "report.html")
     assert set(AWKWARD.values()) <= set(page.xpath("//table[@id='classes']//td[1]/text()"))
-    assert len(page.xpath("//script")) == 1
+    assert len(page.xpath("//script")) == 1 and "Where the evidence lies" in page.xpath("//h2/text()")
     assert all(source.startswith("data:") for source in page.xpath("//@src | //@href"))
     table = (awkward_run / "predictions.csv").read_bytes().decode()
     assert table.startswith("\ufeff") and ",'=1+1," in table and ",=1+1" not in table and "Müller-Thurgau" in table
@@ -46,25 +49,40 @@ def test_names_stay_text_in_the_page_and_in_a_spreadsheet(awkward_run):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_class_table_sorts_in_a_browser(awkward_run):
-    import os
-    import subprocess
-
     click = "<script>document.querySelectorAll('#classes th button')[3].click()</script></body>"
     Path("page.html").write_bytes((awkward_run / "report.html").read_bytes().replace(b"</body>", click.encode()))
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     flags += " --disable-component-update --user-data-dir=profile --dump-dom"
     flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    shown = subprocess.run(["chromium", *flags.split(), Path("page.html").resolve().as_uri()], capture_output=True, timeout=90)
-    shares = [float(cell[:-1]) for cell in lxml.html.fromstring(shown.stdout).xpath("//table[@id='classes']//td[4]/text()")]
+    shown = subprocess.run(
+        ["chromium", *flags.split(), Path("page.html").resolve().as_uri()], capture_output=True, timeout=90
+    )
+    shares = [
+        float(cell[:-1]) for cell in lxml.html.fromstring(shown.stdout).xpath("//table[@id='classes']//td[4]/text()")
+    ]
     assert len(shares) == 18 and shares == sorted(shares) and shares[0] < shares[-1]
 
 
 def test_a_trained_runs_report_has_every_part_and_replaces_no_other_file(pel_run, refused):
     run("report", pel_run, "--output page.html")
     headings = " ".join(lxml.html.parse("page.html").xpath("//h2/text()"))
-    assert all(word in headings for word in ("Training", "confused", "mistakes", "evidence", "Calibration", "Map", "Tree"))
+    assert all(word in headings for word in ("Training", "confused", "mistakes", "Calibration", "Map", "Tree"))
     Path("mine.html").write_text("mine")
     assert "leafnet did not write it" in refused("report", pel_run, "--output mine.html")
+
+
+def test_the_evidence_lies_where_the_class_shows():
+    torch.manual_seed(0)
+    network = build_network(2, "linear", backbone="test_convnext", image_size=160).eval()
+    plain = np.full((160, 160, 3), 128, np.uint8)
+    marked = plain.copy()
+    marked[32:64, 96:128] = (255, 0, 0)
+    with torch.no_grad():
+        features = network(torch.tensor(np.stack([plain, marked])).permute(0, 3, 1, 2))[1]
+        network.classifier.weight.copy_(features)
+    heat = evidence(network, marked, 1)
+    row, column = np.array(np.unravel_index(heat.argmax(), heat.shape)) * 160 / len(heat)
+    assert 32 <= row < 64 and 96 <= column < 128
 
 
 def test_the_demo_ends_with_a_report(capsys):
@@ -87,11 +105,18 @@ def test_repeats_resume_and_compare(leaves, quick_run, capfd):
     run("compare pel", quick_run, "--format csv")
     repeated, quick = csv.DictReader(io.StringIO(capfd.readouterr().out))
     scores = [100 * json.loads(Path(f"pel/seed{seed}/results.json").read_text())["test"]["accuracy"] for seed in (0, 1)]
-    assert (repeated["runs"], repeated["top-1"], repeated["sd"]) == ("2", f"{np.mean(scores):.2f}", f"{np.std(scores, ddof=1):.2f}")
+    assert (repeated["runs"], repeated["top-1"], repeated["sd"]) == (
+        "2",
+        f"{np.mean(scores):.2f}",
+        f"{np.std(scores, ddof=1):.2f}",
+    )
     assert (repeated["data.image_size"], quick["data.image_size"]) == ("32", "64") and "seed_everything" not in quick
 
     run("compare pel/seed0", quick_run, "--format markdown")
-    rights = [np.array([row["label"] == row["truth"] for row in read_csv(f / "predictions.csv")]) for f in (Path("pel/seed0"), quick_run)]
+    rights = [
+        np.array([row["label"] == row["truth"] for row in read_csv(f / "predictions.csv")])
+        for f in (Path("pel/seed0"), quick_run)
+    ]
     mcnemar = binomtest(int((rights[0] & ~rights[1]).sum()), int((rights[0] != rights[1]).sum())).pvalue
     assert f"| {mcnemar:.3g} |" in capfd.readouterr().out
 
@@ -101,10 +126,16 @@ def test_inspect_finds_each_kind_of_fault(leaves, capsys):
     rows = read_csv(root / "labels.csv")
     shutil.copy(root / rows[0]["path"], root / "copy.png")
     mirrored = Image.open(root / rows[20]["path"]).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    ImageEnhance.Brightness(mirrored.resize((128, 128), Image.Resampling.LANCZOS)).enhance(0.9).save(root / "near.jpg", quality=90)
+    ImageEnhance.Brightness(mirrored.resize((128, 128), Image.Resampling.LANCZOS)).enhance(0.9).save(
+        root / "near.jpg", quality=90
+    )
     (root / "broken.jpg").write_text("words")
     rows[7]["species"], rows[40]["family"] = rows[7]["species"].upper(), "Otheraceae"
-    extra = [rows[0] | {"path": "copy.png", "split": "test"}, rows[50] | {"path": "near.jpg"}, rows[1] | {"path": "broken.jpg"}]
+    extra = [
+        rows[0] | {"path": "copy.png", "split": "test"},
+        rows[50] | {"path": "near.jpg"},
+        rows[1] | {"path": "broken.jpg"},
+    ]
     write_csv(root / "labels.csv", rows + extra)
     torch.save(timm.create_model("test_convnext").state_dict(), "weights.pth")
     for output in ("found.json", "found.html"):
@@ -156,13 +187,19 @@ def offline_records(folder):
 def test_an_offline_wandb_run_reads_back(leaves):
     run("fit --config pel.yaml --config wandb.yaml", TINY, "--trainer.max_epochs 2 --run_dir run --data.root", leaves)
     records = list(offline_records("run"))
-    logged = {"/".join([item.key or item.nested_key[0]]): item.value_json for record in records for item in record.history.item}
+    logged = {
+        "/".join([item.key or item.nested_key[0]]): item.value_json
+        for record in records
+        for item in record.history.item
+    }
     config = {item.key: item.value_json for record in records for item in record.config.update}
     scores = json.loads(Path("run/results.json").read_text())["test"]
     assert all(json.loads(logged[f"test/{rank}/accuracy"]) == scores[rank]["accuracy"] for rank in scores["ranks"])
     assert json.loads(logged["bank/drift"]) > 0 and {"mistakes", "class_similarity_table"} <= logged.keys()
     assert json.loads(config["model.criterion.beta"]) == 6
-    assert "model" in [record.artifact.type for record in records] and any(record.HasField("exit") for record in records)
+    assert "model" in [record.artifact.type for record in records] and any(
+        record.HasField("exit") for record in records
+    )
     assert Path("run/metrics.csv").exists()
 
 
@@ -181,4 +218,4 @@ def test_wandb_goes_offline_rather_than_wait(leaves, key):
             WANDB_INIT_TIMEOUT="5",
             NETRC="none",
         )
-    assert re.search("W&B logs offline", done.stderr) and Path("run/results.json").exists()
+    assert "W&B logs offline" in done.stderr and Path("run/results.json").exists()

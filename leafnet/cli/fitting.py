@@ -3,7 +3,7 @@
 import argparse
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +26,10 @@ def fit(arguments: list[str]) -> None:
 
 def run_fit(command: "Command") -> RunFolder:
     from lightning.pytorch.loggers import WandbLogger
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from leafnet.training.callbacks import MetricsTable, PrototypeDrift, RunRecorder, TestCurve, out_of_time
+    from leafnet.distributed import explained_failures
+    from leafnet.training.callbacks import MetricsTable, PrototypeDrift, RunRecorder, TestCurve
     from leafnet.training.results import write_results
 
     started, settings, text = time.monotonic(), command.config, command.dump()
@@ -47,7 +49,7 @@ def run_fit(command: "Command") -> RunFolder:
             print_results(run.read_results())
         return run
 
-    with ExitStack() as stack:
+    with explained_failures(), ExitStack() as stack:
         if trainer.is_global_zero:
             stack.enter_context(sole_writer(run))
             for logger in (logger for logger in loggers if isinstance(logger, WandbLogger)):
@@ -57,10 +59,10 @@ def run_fit(command: "Command") -> RunFolder:
         resume = run.checkpoint if run.checkpoint.exists() else settings.ckpt_path
         if resume and trainer.is_global_zero:
             print(f"Resuming from {resume}")
-        trainer.fit(model, datamodule=data, ckpt_path=resume)
-        if out_of_time(trainer):
-            print(f"Stopped by --trainer.max_time. The same command with --run_dir {run.path} goes on from here.")
-            return run
+        try:
+            trainer.fit(model, datamodule=data, ckpt_path=resume)
+        except SIGTERMException:  # Left alone, it would exit with status 0.
+            raise LeafnetError(f"Stopped by a signal. The same command with --run_dir {run.path} resumes.") from None
         results = write_results(trainer, model, data, run, started)
         if trainer.is_global_zero:
             print_results(results)
@@ -77,14 +79,16 @@ def check_run_folder(run: RunFolder, config: dict[str, Any]) -> None:
             raise LeafnetError(f"{run.path} is not a run, but holds {some(taken)}. Give --run_dir a new folder.")
     elif run.checkpoint.exists() or run.results.exists():
         then, now = experiment_settings(run.read_config()), experiment_settings(config)
-        changes = [f"{key}: {then.get(key)} then, {now.get(key)} now" for key in then | now if then.get(key) != now.get(key)]
+        changes = [
+            f"{key}: {then.get(key)} then, {now.get(key)} now" for key in then | now if then.get(key) != now.get(key)
+        ]
         if changes:
             raise LeafnetError(f"{run.path} holds a run with another config ({some(changes, 3)}). Use a new --run_dir.")
 
 
 @contextmanager
 def sole_writer(run: RunFolder) -> Iterator[None]:
-    """Keep a second `fit` out of the folder. One that fails before writing anything leaves no folder behind."""
+    """Keep a second `fit` out of the folder. One that fails before its first checkpoint leaves no folder behind."""
     made = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
     run.path.mkdir(parents=True, exist_ok=True)
     lock = FileLock(run.path / ".lock")
@@ -96,10 +100,11 @@ def sole_writer(run: RunFolder) -> Iterator[None]:
         yield
     finally:
         lock.release()
-        if not run.is_run():
-            (run.path / ".lock").unlink(missing_ok=True)
+        if made and not run.checkpoint.exists():
+            for file in (run.path / ".lock", run.config, run.split):
+                file.unlink(missing_ok=True)
             for folder in made:
-                if not any(folder.iterdir()):
+                with suppress(OSError):  # Something else is in it.
                     folder.rmdir()
 
 

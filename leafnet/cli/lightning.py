@@ -1,5 +1,6 @@
 """LightningCLI with leafnet's defaults, recipes by bare name, and flags that win wherever they stand."""
 
+import json
 import logging
 import sys
 import warnings
@@ -11,7 +12,9 @@ import yaml
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins import CheckpointIO
 
 import leafnet.data.benchmarks
 import leafnet.nn.losses.pel
@@ -19,7 +22,7 @@ import leafnet.nn.losses.taxonomic  # noqa: F401 - imported classes can be named
 from leafnet.errors import LeafnetError
 from leafnet.recipes import find_config
 from leafnet.training.callbacks import AtomicCheckpoints, RunProgressBar
-from leafnet.training.hardware import has_fast_bf16, keep_freed_memory, resolve_accelerator
+from leafnet.training.hardware import has_fast_bf16, resolve_accelerator
 from leafnet.training.module import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER, LeafClassifier
 
 PATH_SETTINGS = ("data.init_args.root", "data.init_args.taxonomy", "model.weights")
@@ -75,7 +78,6 @@ class Command(LightningCLI):
             logging.getLogger(logger).setLevel(logging.ERROR if logger.startswith("h") else logging.WARNING)
         for message in NOISE:
             warnings.filterwarnings("ignore", message)
-        keep_freed_memory()
         try:
             super().__init__(
                 LeafClassifier,
@@ -96,7 +98,10 @@ class Command(LightningCLI):
         if self.name == "fit":
             parser.add_argument("--run_dir", type=str | None, help="The run folder. By default, a new one in runs/.")
             parser.add_argument(
-                "--test_curve", type=bool, default=False, help="Log test accuracy after every epoch. It selects nothing."
+                "--test_curve",
+                type=bool,
+                default=False,
+                help="Log test accuracy after every epoch. It selects nothing.",
             )
         else:
             parser.add_argument("--output", type=str | None, help="A new folder for results.json and predictions.csv.")
@@ -110,8 +115,6 @@ class Command(LightningCLI):
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        import json
-
         start = [f"--config={json.dumps(self.start)}"] if self.start else []
         self.config = parser.parse_args([*start, *(f"--config={config}" for config in self.configs), *self.flags])
         for key in PATH_SETTINGS:  # So that the stored config works from any folder.
@@ -133,9 +136,6 @@ class Command(LightningCLI):
         return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
 
     def make_trainer(self, callbacks: list[Any], loggers: list[Any]) -> Trainer:
-        from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
-        from lightning.pytorch.plugins.io import CheckpointIO
-
         options = dict(vars(self.config_init.trainer))
         accelerator = resolve_accelerator(options["accelerator"])
         callbacks, plugins = [*self.given("callbacks"), *callbacks], self.given("plugins")
@@ -143,14 +143,20 @@ class Command(LightningCLI):
             callbacks.append(RunProgressBar(refresh_rate=1 if accelerator == "cpu" and sys.stdout.isatty() else 20))
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpoints())
-        if options["precision"] is None and has_fast_bf16(accelerator) and not any(hasattr(p, "precision") for p in plugins):
+        if (
+            options["precision"] is None
+            and has_fast_bf16(accelerator)
+            and not any(hasattr(p, "precision") for p in plugins)
+        ):
             options["precision"] = "bf16-mixed"
         if options["benchmark"] is None and not options["deterministic"]:
             options["benchmark"] = True  # Every batch has one shape, so cuDNN's search is paid once.
-        options["sync_batchnorm"] = options["sync_batchnorm"] or accelerator == "cuda"
+        if any(word in str(options["strategy"]).lower() for word in ("spawn", "fork", "notebook")):
+            raise LeafnetError("On the command line, use --trainer.strategy ddp. It works on every system.")
         # With a Checkpoint among the callbacks Lightning adds none of its own.
         options["enable_checkpointing"] = self.name == "fit" or any(isinstance(c, ModelCheckpoint) for c in callbacks)
+        options.update(callbacks=callbacks, plugins=plugins, logger=loggers or False)
         try:
-            return Trainer(**options | {"callbacks": callbacks, "plugins": plugins, "logger": loggers or False})
+            return Trainer(**options)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise LeafnetError(f"The --trainer options do not work here: {error}") from error

@@ -4,6 +4,7 @@ import io
 import sys
 from importlib import import_module
 
+from leafnet.cli.allocator import keep_freed_memory
 from leafnet.errors import LeafnetError
 
 # name: (module, function, what it does)
@@ -48,6 +49,7 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"leafnet: there is no command '{arguments[0]}'. Choose from: {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2
     module, function, _ = COMMANDS[arguments[0]]
+    keep_freed_memory()
     try:
         return getattr(import_module(f"leafnet.cli.{module}"), function)(arguments[1:]) or 0
     except LeafnetError as error:

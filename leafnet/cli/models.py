@@ -23,7 +23,9 @@ def predict(arguments: list[str]) -> int:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="an image, a folder or a table")
     parser.add_argument("--output", type=Path, help="a .csv or .json file for the full answers")
     parser.add_argument("--top_k", type=int, default=5, help="names to give at each rank")
-    parser.add_argument("--only", action="append", help="a taxon to limit answers to, or a file of them; may be repeated")
+    parser.add_argument(
+        "--only", action="append", help="a taxon to limit answers to, or a file of them; may be repeated"
+    )
     parser.add_argument("--pool_by", help="one answer for the leaves of a plant: 'folder', 'all' or a table's column")
     parser.add_argument("--embeddings", type=Path, help="a .npy file for the features, a row for each image")
     parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
@@ -37,10 +39,18 @@ def predict(arguments: list[str]) -> int:
     from leafnet.tables import write_csv
 
     _check_output(options.output, options.paths)
+    if options.embeddings and options.embeddings.suffix != ".npy":
+        raise LeafnetError(f"--embeddings {options.embeddings} should end in .npy.")
     identifier = Identifier(options.model, options.device)
     only = options.only and [name for entry in options.only for name in read_taxa(entry, options.encoding)]
     answers = identifier.predict(
-        options.paths, options.top_k, only, options.pool_by, options.path_column, options.encoding, options.embeddings is not None
+        options.paths,
+        options.top_k,
+        only,
+        options.pool_by,
+        options.path_column,
+        options.encoding,
+        options.embeddings is not None,
     )
     if options.embeddings:
         width = max((len(each.embedding) for each in answers if each.embedding is not None), default=0)
@@ -65,7 +75,10 @@ def predict(arguments: list[str]) -> int:
     for note in notes:
         print(f"Note: {printable(note)}", file=sys.stderr)
     if failed:
-        print(f"leafnet: {len(failed)} of {len(answers)} images could not be read: {printable(some(failed))}", file=sys.stderr)
+        print(
+            f"leafnet: {len(failed)} of {len(answers)} images could not be read: {printable(some(failed))}",
+            file=sys.stderr,
+        )
     return 1 if failed else 0
 
 

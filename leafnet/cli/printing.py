@@ -34,7 +34,7 @@ def print_results(results: Mapping[str, Any]) -> None:
         if (scores := results.get(part)) is None:
             continue
         if "ranks" not in scores:
-            print(f"{title}: {scores['accuracy']:.2%} after epoch {scores['epoch']}")
+            print(f"{title}: {scores['accuracy']:.2%}")
             continue
         print(f"{title}, {scores['count']:,} images{' (optimistic)' if scores.get('optimistic') else ''}:")
         print(text_table(accuracy_rows(scores), indent="  "))

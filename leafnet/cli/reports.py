@@ -1,6 +1,7 @@
 """`leafnet inspect`, `report`, `compare` and `recipes`."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from leafnet.cli.printing import markdown_table, printable, text_table
@@ -40,8 +41,6 @@ def compare(arguments: list[str]) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs; the first is the baseline")
     parser.add_argument("--format", choices=["text", "markdown", "csv"], default="text")
     options = parser.parse_intermixed_args(arguments)
-
-    import sys
 
     from leafnet.report.compare import compare
     from leafnet.tables import csv_text

@@ -8,6 +8,7 @@ from leafnet.cli.lightning import Command
 from leafnet.cli.printing import print_results
 from leafnet.data.datamodule import LeafDataModule
 from leafnet.errors import LeafnetError, some
+from leafnet.inference.engines import model_file
 from leafnet.nn.checkpoint import card_of, read_checkpoint
 from leafnet.runs import RunFolder
 from leafnet.tables import read_csv, write_csv
@@ -25,8 +26,9 @@ def test(arguments: list[str]) -> None:
 def score(name: str, split: str, arguments: list[str]) -> None:
     """Score `RUN`, a checkpoint or `--ckpt_path`. The run folder is only read."""
     has_model = bool(arguments) and not arguments[0].startswith("-")
-    run = RunFolder.existing(arguments[0]) if has_model and not Path(arguments[0]).is_file() else None
-    flags = [f"--ckpt_path={run.checkpoint if run else arguments[0]}"] * has_model + arguments[has_model:]
+    folder = RunFolder(Path(arguments[0])) if has_model else None
+    run = folder if folder and folder.is_run() else None
+    flags = [f"--ckpt_path={model_file(arguments[0])}", *arguments[1:]] if has_model else arguments
     command = Command(name, flags, _settings_of(run) if run else None)
     if not command.config.ckpt_path:
         raise LeafnetError(f"Name the model to score: leafnet {name} RUN [--data.root OTHER].")
@@ -61,17 +63,13 @@ def score(name: str, split: str, arguments: list[str]) -> None:
         print(f"Data: {data.index.root} ({data.index.layout})")
         results[split]["left_out"] = data.left_out
         results["warnings"] = list(data.index.warnings)
-    if run and not data_is_other(data):
+    if run and not getattr(data, "is_other_data", False):
         finished = run.results.exists()
         results["warnings"] = run.read_results()["warnings"] if finished else ["The run has not finished."]
     print_results(results)
     if output:
         write_csv(output.predictions, model.evaluation.rows())
         output.write_results(results)
-
-
-def data_is_other(data: Any) -> bool:
-    return getattr(data, "is_other_data", False)
 
 
 def _settings_of(run: RunFolder) -> dict[str, Any]:

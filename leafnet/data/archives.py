@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 import xxhash
 from filelock import FileLock
+from tqdm import tqdm
 
 from leafnet.data.readers.folders import is_clutter
 from leafnet.errors import LeafnetError
@@ -83,8 +84,6 @@ def _unzip(archive: Path, folder: Path) -> None:
 
 
 def _untar(archive: Path, folder: Path) -> None:
-    from tqdm import tqdm
-
     # A tar has no table of contents, so the time left comes from the bytes read.
     bar = {"total": archive.stat().st_size, "desc": f"Unpacking {archive.name}", "delay": 2, "leave": False}
     with (

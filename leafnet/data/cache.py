@@ -136,7 +136,7 @@ def _entries(folder: Path, pattern: str = "*") -> list[Path]:
 
 
 def _make_room(folder: Path, family: str, size: int, limit: float) -> bool:
-    """Delete the least recently used entries until `size` more bytes are within the limit. Says if the disk has room."""
+    """Delete the least recently used entries until `size` more bytes fit the limit. Says if the disk has room."""
     with suppress(FileNotFoundError):  # Another run is tidying too.
         for manifest in _entries(folder):
             if sum(file.stat().st_size for file in folder.glob("*.u8")) + size <= limit:

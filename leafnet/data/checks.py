@@ -36,25 +36,28 @@ def label_warnings(index: Index, hashes: Sequence[str]) -> list[str]:
     return warnings
 
 
+def overlap_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray, split: str) -> list[str]:
+    """Files and groups that a scored split shares with the training one."""
+    train, rows = (np.flatnonzero(splits == name).tolist() for name in ("train", split))
+    warnings = []
+    for keys, names, fault in (
+        (hashes, index.paths, "are copies of"),
+        (index.groups, index.groups, "share a group with"),
+    ):
+        trained = {keys[row] for row in train} - {""}
+        if shared := [names[row] for row in rows if keys[row] in trained]:
+            warnings.append(
+                f"Overlap: {len(shared)} of {len(rows)} {split} images {fault} training images "
+                f"({some(dict.fromkeys(shared), 3)}), so what is measured on them is optimistic."
+            )
+    return warnings
+
+
 def split_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray) -> list[str]:
     """What a reader of the score should know about this split."""
-    warnings = []
-    train = np.flatnonzero(splits == "train").tolist()
-    trained_hashes, trained_groups = {hashes[row] for row in train}, {index.groups[row] for row in train} - {""}
-    for split in ("val", "test"):
-        rows = np.flatnonzero(splits == split).tolist()
-        if copies := [index.paths[row] for row in rows if hashes[row] in trained_hashes]:
-            warnings.append(
-                f"Overlap: {len(copies)} of {len(rows)} {split} images are copies of training images "
-                f"({some(copies, 3)}), so the score is optimistic."
-            )
-        if shared := [index.groups[row] for row in rows if index.groups[row] in trained_groups]:
-            warnings.append(
-                f"Overlap: {len(shared)} of {len(rows)} {split} images share a group with training images "
-                f"({some(dict.fromkeys(shared), 3)}), so the score is optimistic."
-            )
+    warnings = [text for split in ("val", "test") for text in overlap_warnings(index, hashes, splits, split)]
     classes = set(index.labels.tolist())
-    if untrained := sorted(classes - set(index.labels[train].tolist())):
+    if untrained := sorted(classes - set(index.labels[splits == "train"].tolist())):
         names = some(index.taxonomy.classes[label] for label in untrained)
         warnings.append(f"These classes have no training image, so they cannot be learnt: {names}.")
     if "test" in splits and (untested := classes - set(index.labels[splits == "test"].tolist())):

@@ -1,6 +1,7 @@
 """The LightningDataModule for class folders and tables, and the base of every benchmark."""
 
 import os
+import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from leafnet.data.cache import ImageStore, open_store
+from leafnet.data.checks import label_warnings, split_warnings
 from leafnet.data.index import SPLITS, Index
 from leafnet.data.loader import BatchLoader, resident_pixels
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.data.splits import make_splits, share_of
-from leafnet.data.checks import label_warnings, split_warnings
 from leafnet.errors import LeafnetError, some
 from leafnet.images import Framing, Preprocessing
 from leafnet.nn.augment import Augmentation
@@ -48,6 +49,7 @@ class LeafDataModule(LightningDataModule):
         test_share: The share of each class held out for testing, where the data gives no split.
         val_share: The share of the training images held out for validation, where the data gives no val split.
         split_seed: The seed of those two draws. It is apart from the run's seed, so that runs share a test set.
+        train_on_all: Train on every image, whatever its split: for the final model, once a recipe has been scored.
         cache_gb: The most that the image cache may hold. Larger data streams from its files.
         num_workers: Threads that decode images. By default, one for each core, up to 16.
     """
@@ -69,6 +71,7 @@ class LeafDataModule(LightningDataModule):
         test_share: float = 0.2,
         val_share: float = 0.0,
         split_seed: int = 0,
+        train_on_all: bool = False,
         cache_gb: float = 20.0,
         num_workers: int | None = None,
     ) -> None:
@@ -83,6 +86,7 @@ class LeafDataModule(LightningDataModule):
         self.levels, self.group_by, self.taxonomy_file = levels, group_by, taxonomy
         self.path_column, self.split_column, self.encoding = path_column, split_column, encoding
         self.test_share, self.val_share, self.split_seed = test_share, val_share, split_seed
+        self.train_on_all = train_on_all
         self.cache_gb, self.num_workers = cache_gb, num_workers
         self.is_other_data = False
         self.left_out = 0
@@ -114,6 +118,8 @@ class LeafDataModule(LightningDataModule):
     @cached_property
     def splits(self) -> np.ndarray:
         """`train`, `val` or `test` for each image of the index."""
+        if self.train_on_all:
+            return np.full(len(self.index), "train")
         quota = self.test_quota(self.index.labels)
         return make_splits(self.index, self.store.hashes, quota, self.val_share, self.split_seed)
 
@@ -131,14 +137,16 @@ class LeafDataModule(LightningDataModule):
     def warnings(self) -> list[str]:
         """What should stand beside any score on this data."""
         index, hashes = self.index, self.store.hashes
-        warnings = index.warnings + label_warnings(index, hashes) + split_warnings(index, hashes, self.splits)
-        if not self.index.is_split and self.test_quota(self.index.labels).any() and "test" not in self.splits:
-            warnings.append("No class has two separate images or groups, so nothing could be held out for a test.")
-        return warnings
+        found = index.warnings + label_warnings(index, hashes) + split_warnings(index, hashes, self.splits)
+        wants_test = not (index.is_split or self.train_on_all) and self.test_quota(index.labels).any()
+        if wants_test and "test" not in self.splits:
+            found.append("No class has two separate images or groups, so nothing could be held out for a test.")
+        return found
 
     def describe(self) -> str:
         counts = ", ".join(f"{len(self.rows(split)):,} {split}" for split in SPLITS if split in self.splits)
         origin = "as given" if self.index.is_split else f"no split given, split seed {self.split_seed}"
+        origin = "every image" if self.train_on_all else origin
         side = self.preprocessing.stored_size
         storage = "streamed from the files" if self.store.pixels is None else f"cached at {side} px"
         return (
@@ -172,7 +180,9 @@ class LeafDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and len(np.unique(self.index.labels[self.rows("train")])) < 2:
-            raise LeafnetError(f"{self.index.root} ({self.index.layout}) needs training images of at least two classes.")
+            raise LeafnetError(
+                f"{self.index.root} ({self.index.layout}) needs training images of at least two classes."
+            )
 
     def scored_rows(self, split: str) -> np.ndarray:
         """The images to score. On data that the attached model was not fitted on, that is the given split or else
@@ -211,6 +221,7 @@ class LeafDataModule(LightningDataModule):
 
     def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
         if self.trainer and self.trainer.state.fn == "fit" and "val" not in self.splits:
+            warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
             return []
         return self._scoring_loader("val")
 

@@ -72,7 +72,9 @@ def answer(
     return [_answer(card, row, float(value), top_k) for row, value in zip(probabilities, novelties, strict=True)]
 
 
-def answer_rows(card: ModelCard, logits: np.ndarray, similarity: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
+def answer_rows(
+    card: ModelCard, logits: np.ndarray, similarity: np.ndarray, labels: np.ndarray
+) -> list[dict[str, Any]]:
     """Table rows for images whose classes are known."""
     answers = answer(card, logits, novelty(similarity))
     classes = card.taxonomy.classes

@@ -80,7 +80,9 @@ class Identifier:
             # The mean, not the sum: leaves of one plant share their errors, and are not independent evidence.
             (found,) = answer(self.card, np.mean(logits, axis=0), np.mean(novelties, axis=0), top_k, allowed)
             for place in places:
-                answers[place] = replace(found, path=pictures[place].name, group=group, embedding=answers[place].embedding)
+                answers[place] = replace(
+                    found, path=pictures[place].name, group=group, embedding=answers[place].embedding
+                )
         return answers
 
     __call__ = predict

@@ -33,7 +33,9 @@ def expand(
     for number, item in enumerate(given):
         if not isinstance(item, str | os.PathLike):
             if not isinstance(item, bytes | Image.Image | np.ndarray):
-                raise LeafnetError(f"Input {number} is a {type(item).__name__}. Give paths, PIL images or uint8 arrays.")
+                raise LeafnetError(
+                    f"Input {number} is a {type(item).__name__}. Give paths, PIL images or uint8 arrays."
+                )
             yield Picture(f"<image {number}>", item, _group(pool_by, None))
             continue
         path = Path(item).expanduser()

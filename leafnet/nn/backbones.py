@@ -134,6 +134,8 @@ class Backbone(nn.Module):
         chosen = [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)] if depth >= 8 else list(range(depth))[-4:]
         options = {"indices": chosen, "intermediates_only": True}
         if isinstance(body, timm.models.VisionTransformer) and body.num_prefix_tokens:
-            found = body.forward_intermediates(self.normalise(images), norm=True, return_prefix_tokens=True, **options)
+            found: Any = body.forward_intermediates(
+                self.normalise(images), norm=True, return_prefix_tokens=True, **options
+            )
             return [patches for patches, _ in found], found[-1][1][:, 0]
         return body.forward_intermediates(self.normalise(images), **options), None

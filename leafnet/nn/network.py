@@ -36,10 +36,13 @@ class LinearNetwork(nn.Module):
 
 
 def view_of(images: Tensor, view: int) -> Tensor:
-    """One of a square's eight symmetries: 0-1 are upright, 2-3 upside down, and 4-7 on their side."""
-    turned = images.transpose(2, 3) if view & 4 else images
-    axes = [axis for axis, bit in ((3, 1), (2, 2)) if view & bit]
-    return turned.flip(axes) if axes else turned
+    """One of a square's eight symmetries: no turn, a half turn, the two quarter turns, then those four mirrored.
+
+    The first 1, 2, 4 or 8 are each closed under composition, so their mean is the same for any of those poses.
+    """
+    posed = images.flip(3) if view & 4 else images
+    posed = posed.transpose(2, 3).flip(3) if view & 2 else posed
+    return posed.flip(2, 3) if view & 1 else posed
 
 
 def pool_stage(stage: Tensor) -> list[Tensor]:
@@ -100,7 +103,7 @@ class PrototypeNetwork(nn.Module):
     def stages(self, images: Tensor) -> list[Tensor]:
         """Every backbone's maps, with a class token as a map of one pixel."""
         images = images / 255 if images.dtype == torch.uint8 else images
-        found = []
+        found: list[Tensor] = []
         for backbone in self.backbones:
             size = backbone.image_size
             scaled = images if size == images.shape[-1] else interpolate(images, size, mode="bilinear", antialias=True)
@@ -139,4 +142,4 @@ Network = LinearNetwork | PrototypeNetwork
 def build_network(classes: int, kind: str, **spec: Any) -> Network:
     """The architecture that `spec()` described, with random weights, channels last."""
     network = PrototypeNetwork(classes, **spec) if kind == "prototypes" else LinearNetwork(classes, **spec)
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)

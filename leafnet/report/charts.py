@@ -48,7 +48,9 @@ def scatter(places: np.ndarray, names: Sequence[str], kinds: Sequence[str]) -> d
     points = []
     for (x, y), name, kind in zip(placed, names, kinds, strict=True):
         end = x + 10 + 6 * min(len(name), 28)
-        has_room = len(labelled) < 60 and all(abs(y - row) > 13 or end < start or x > stop for start, stop, row in labelled)
+        has_room = len(labelled) < 60 and all(
+            abs(y - row) > 13 or end < start or x > stop for start, stop, row in labelled
+        )
         if has_room:
             labelled.append((x, end, y))
         points.append({"x": x, "y": y, "name": name, "colour": colours.get(kind, "#999"), "labelled": has_room})

@@ -36,7 +36,9 @@ class ScoredRun:
             raise LeafnetError(f"{run.path} trained on every image, and has no score to compare.")
         hashes = {row["path"]: row["hash"] for row in read_csv(run.split)} if run.split.exists() else {}
         rows = read_csv(run.predictions if part == "test" else run.cross_validation)
-        right = {f"{hashes.get(r['path'], '')} {Path(r['path']).name} {r['truth']}": r["label"] == r["truth"] for r in rows}
+        right = {
+            f"{hashes.get(r['path'], '')} {Path(r['path']).name} {r['truth']}": r["label"] == r["truth"] for r in rows
+        }
         settings = {key: value for key, value in experiment_settings(run.read_config()).items() if key not in REPEATED}
         return cls(run, settings, results, part, right)
 
@@ -88,7 +90,9 @@ def compare(paths: Sequence[str | Path]) -> Comparison:
         rows.append(row)
         notes.append(f"Setting {number}: {some(run.run.path for run in group)}")
         notes += [f"Setting {number}: {w}" for w in dict.fromkeys(w for run in group for w in run.results["warnings"])]
-    notes.append("Figures are percentages; sd is over runs. The interval joins the images' sampling error with that spread.")
+    notes.append(
+        "Figures are percentages; sd is over runs. The interval joins the images' sampling error with that spread."
+    )
     if len(groups) > 1:
         notes.append("The difference and its p-value are against setting 1, on the images that both scored.")
     if unfinished:
@@ -104,7 +108,9 @@ def _scores(group: list[ScoredRun]) -> dict[str, str]:
     images = max(len({image for run in group for image in run.right}), lead.scores["count"])
     gaps = np.hypot(np.array(wilson_interval(mean, images)) - mean, 1.96 * spread / np.sqrt(len(group)))
     row = {
-        "scored on": "test" if lead.part == "test" else "cross-validation" + " (optimistic)" * lead.scores["optimistic"],
+        "scored on": "test"
+        if lead.part == "test"
+        else "cross-validation" + " (optimistic)" * lead.scores["optimistic"],
         "runs": str(len(group)),
         "images": str(images),
         "top-1": f"{100 * mean:.2f}",

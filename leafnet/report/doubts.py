@@ -40,7 +40,9 @@ def near_duplicates(sketch: Tensor) -> list[tuple[int, int]]:
             near = (likeness > 0.95) & (nearest != rows[:, None])
             firsts, seconds = rows[:, None].expand_as(nearest)[near], nearest[near]
             same = (unit(view_of(detail[firsts], view)) * unit(detail[seconds])).sum(dim=1) > SAME_PICTURE_FROM
-            pairs |= {(min(a, b), max(a, b)) for a, b in zip(firsts[same].tolist(), seconds[same].tolist(), strict=True)}
+            pairs |= {
+                (min(a, b), max(a, b)) for a, b in zip(firsts[same].tolist(), seconds[same].tolist(), strict=True)
+            }
     return sorted(pairs)
 
 

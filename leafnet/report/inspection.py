@@ -52,7 +52,11 @@ class Inspection:
             f"Images a class: {min(sizes)} to {max(sizes)}, median {np.median(sizes):g}",
         ]
         if self.background:
-            lines.append("The background alone names the class for {accuracy:.0%} of images; chance is {chance:.0%}.".format(**self.background))
+            lines.append(
+                "The background alone names {accuracy:.0%} of the images; chance is {chance:.0%}.".format(
+                    **self.background
+                )
+            )
         return lines
 
     def problems(self) -> dict[str, list[str]]:
@@ -68,7 +72,9 @@ class Inspection:
             "Taxonomy conflicts": self.conflicts,
             "Names that differ only in case or spacing": self.alike_names,
             "Duplicates": ["{first} and {second}: {remark}".format(**pair) for pair in self.duplicates],
-            "Labels to check": ["{path} is labelled {label}, but resembles {resembles}".format(**row) for row in doubtful],
+            "Labels to check": [
+                "{path} is labelled {label}, but resembles {resembles}".format(**row) for row in doubtful
+            ],
             "Warnings": warnings,
         }
         return {heading: lines for heading, lines in found.items() if lines}
@@ -76,7 +82,11 @@ class Inspection:
     def write(self, output: Path) -> Path:
         if output.suffix.lower() != ".json":
             return write_page(
-                "inspection.html", output, title=Path(self.root).name, found=self, picture=lambda path: thumbnail(Path(self.root, path))
+                "inspection.html",
+                output,
+                title=Path(self.root).name,
+                found=self,
+                picture=lambda path: thumbnail(Path(self.root, path)),
             )
         if output.exists() and not output.read_bytes().startswith(b'{\n  "root":'):
             raise LeafnetError(f"{output} exists, and holds something else. Give another --output.")
@@ -105,7 +115,9 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
 
     pairs = dict.fromkeys(identical_files(store.hashes), "identical files")
     if len(index) > MOST_COMPARED:
-        found.warnings.append(f"Pixels are compared only in sets of up to {MOST_COMPARED:,} images. Inspect it in parts.")
+        found.warnings.append(
+            f"Pixels are compared only in sets of up to {MOST_COMPARED:,} images. Inspect it in parts."
+        )
     elif len(index) > 1:
         batches = progress(_loader(index, store, np.arange(len(index)), torch.device("cpu")), "Comparing", unit="batch")
         summaries = [(doubts.sketches(images), doubts.border_colours(images)) for images, _ in batches]
@@ -118,7 +130,9 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
             found.suspects = _suspects(index, store, backbone, weights) if backbone else []
         except LeafnetError as error:  # Everything else that was found still stands.
             found.warnings.append(f"Labels were not checked. {error}")
-    found.duplicates = sorted((_duplicate(index, *pair, kind) for pair, kind in pairs.items()), key=lambda d: not d["serious"])
+    found.duplicates = sorted(
+        (_duplicate(index, *pair, kind) for pair, kind in pairs.items()), key=lambda d: not d["serious"]
+    )
     return found
 
 
@@ -133,7 +147,9 @@ def _class_counts(index: Index) -> list[dict[str, Any]]:
 
 def _duplicate(index: Index, first: int, second: int, kind: str) -> dict[str, Any]:
     faults = ["under two labels"] if index.labels[first] != index.labels[second] else []
-    faults += [f"across {index.splits[first]} and {index.splits[second]}"] * int(index.splits[first] != index.splits[second])
+    faults += [f"across {index.splits[first]} and {index.splits[second]}"] * int(
+        index.splits[first] != index.splits[second]
+    )
     remark = ", ".join([kind, *faults])
     return {"first": index.paths[first], "second": index.paths[second], "remark": remark, "serious": bool(faults)}
 
@@ -143,12 +159,14 @@ def _loader(index: Index, store: ImageStore, rows: np.ndarray, device: torch.dev
 
 
 @torch.no_grad()
-def stage_features(index: Index, store: ImageStore, rows: np.ndarray, backbone: str, weights: str | None = None) -> list[torch.Tensor]:
+def stage_features(
+    index: Index, store: ImageStore, rows: np.ndarray, backbone: str, weights: str | None = None
+) -> list[torch.Tensor]:
     """The pooled stages of a frozen backbone, a `[len(rows), width]` block each."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     network = PrototypeNetwork(1, [(backbone, store.preprocessing.image_size)])
     network.backbones[0].load_weights(weights)
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(device, memory_format=torch.channels_last)
     batches = progress(_loader(index, store, rows, device), "Extracting features", unit="batch")
     return list(torch.cat([network.pooled(images)[:, 0].cpu() for images, _ in batches]).split(network.widths, dim=1))
 

@@ -20,7 +20,9 @@ class RunNumbers:
         self.run, self.results = run, run.read_results()
         self.network, self.card = load_network(run.checkpoint)
         self.part = next((part for part in ("test", "cross_validation") if part in self.results), None)
-        self.predictions = read_csv(run.predictions if self.part == "test" else run.cross_validation) if self.part else []
+        self.predictions = (
+            read_csv(run.predictions if self.part == "test" else run.cross_validation) if self.part else []
+        )
         self.split = read_csv(run.split) if run.split.exists() else []
 
     def file(self, path: str) -> Path | None:
@@ -89,7 +91,9 @@ class RunNumbers:
     def verdicts(self) -> list[dict[str, Any]]:
         counts = Counter(row["verdict"] for row in self.predictions)
         right = Counter(row["verdict"] for row in self.predictions if row["label"] == row["truth"])
-        return [{"verdict": name, "count": count, "accuracy": right[name] / count} for name, count in sorted(counts.items())]
+        return [
+            {"verdict": name, "count": count, "accuracy": right[name] / count} for name, count in sorted(counts.items())
+        ]
 
     @cached_property
     def class_similarity(self) -> np.ndarray:

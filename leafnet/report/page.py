@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from leafnet.errors import LeafnetError
 from leafnet.files import write_text
@@ -23,7 +22,10 @@ def write_page(template: str, output: Path, **values: Any) -> Path:
     if output.exists() and MARK.encode() not in output.read_bytes()[:500]:
         raise LeafnetError(f"{output} exists, and leafnet did not write it. Give another --output.")
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("leafnet.report"), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("leafnet.report"),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
     pages.filters["percent"] = lambda share: "" if share is None else f"{share:.1%}"
     pages.filters["url"] = lambda pixels: None if pixels is None else data_url(pixels)
@@ -60,7 +62,9 @@ def _curves(numbers: RunNumbers) -> list[dict[str, Any]]:
     stages = {"train": "training", "val": "validation", "test_curve": "test (selects nothing)"}
     found = []
     for name, top in (("loss", None), ("accuracy", 1)):
-        if series := {label: curves[f"{stage}/{name}"] for stage, label in stages.items() if f"{stage}/{name}" in curves}:
+        if series := {
+            label: curves[f"{stage}/{name}"] for stage, label in stages.items() if f"{stage}/{name}" in curves
+        }:
             found.append(charts.line_chart(name.capitalize(), "epoch", series, top))
     return found
 
@@ -73,7 +77,7 @@ def _reliability_chart(bins: list[dict[str, float]]) -> dict[str, Any]:
 def _heat_maps(numbers: RunNumbers) -> list[dict[str, Any]]:
     """Right answers from across the classes, then the worst mistakes."""
     right = [row for row in numbers.predictions if row["label"] == row["truth"]]
-    spaced = np.unique(np.linspace(0, len(right) - 1, 7).astype(int)) if right else []
+    spaced = sorted({step * len(right) // 7 for step in range(7) if right})
     found = []
     for row in [*(right[place] for place in spaced), *numbers.mistakes[:3]]:
         (label,) = numbers.card.taxonomy.positions([row["label"]])

@@ -73,7 +73,11 @@ def reliability(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> tu
     """Each occupied bin's count, mean confidence and accuracy; and the expected calibration error."""
     bin_of = np.minimum((confidence * bins).astype(int), bins - 1)
     rows = [
-        {"count": int(inside.sum()), "confidence": float(confidence[inside].mean()), "accuracy": float(right[inside].mean())}
+        {
+            "count": int(inside.sum()),
+            "confidence": float(confidence[inside].mean()),
+            "accuracy": float(right[inside].mean()),
+        }
         for inside in (bin_of == number for number in np.unique(bin_of))
     ]
     return rows, sum(row["count"] * abs(row["confidence"] - row["accuracy"]) for row in rows) / len(confidence)

@@ -17,7 +17,6 @@ from leafnet.errors import LeafnetError, some
 from leafnet.nn.checkpoint import read_checkpoint, write_checkpoint
 from leafnet.runs import RunFolder
 from leafnet.tables import read_csv, write_csv
-from leafnet.training.metrics import loggable
 
 
 class AtomicCheckpoints(TorchCheckpointIO):
@@ -73,7 +72,7 @@ class RunRecorder(Checkpoint):
 
     def __init__(self, run: RunFolder, config: str) -> None:
         self.run, self.config = run, config
-        self.saved_step: int | None = None
+        self.has_saved = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         data = getattr(trainer, "datamodule", None)
@@ -81,10 +80,10 @@ class RunRecorder(Checkpoint):
         if split and self.run.checkpoint.exists() and self.run.split.exists():
             stored = read_csv(self.run.split)
             if stored != split:
-                now, then = ({tuple(row.values()) for row in rows} for rows in (split, stored))
+                now, then = ({(row["path"], row["label"], row["hash"]) for row in rows} for rows in (split, stored))
+                changed = some(sorted({row[0] for row in now ^ then})) or "the split, or the order of the rows"
                 raise LeafnetError(
-                    f"{self.run.path} cannot be resumed: its data has changed "
-                    f"({some(sorted({row[0] for row in now ^ then})) or 'the order of the rows'}). Use a new --run_dir."
+                    f"{self.run.path} cannot be resumed: its data has changed ({changed}). Use a new --run_dir."
                 )
         if not trainer.is_global_zero:
             return
@@ -98,20 +97,12 @@ class RunRecorder(Checkpoint):
             write_csv(self.run.split, split)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        # An epoch cut short by --trainer.max_time is taken again, so that the resumed run equals an unbroken one.
-        if trainer.is_last_batch or not out_of_time(trainer):
-            trainer.save_checkpoint(self.run.checkpoint)
-            self.saved_step = trainer.global_step
+        trainer.save_checkpoint(self.run.checkpoint)
+        self.has_saved = True
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.saved_step is None and not out_of_time(trainer):
+        if not self.has_saved:  # Frozen prototypes take no epoch.
             trainer.save_checkpoint(self.run.checkpoint)
-
-
-def out_of_time(trainer: Trainer) -> bool:
-    """Whether --trainer.max_time stopped the run before its last epoch."""
-    timers = [callback for callback in trainer.callbacks if hasattr(callback, "time_remaining")]  # type: ignore[attr-defined]
-    return trainer.should_stop and any((timer.time_remaining() or 1) <= 0.5 for timer in timers)
 
 
 class PrototypeDrift(Callback):
@@ -132,13 +123,7 @@ class TestCurve(Callback):
     __test__ = False
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        loader = trainer.datamodule.test_dataloader()
-        evaluation = pl_module.begin_evaluation(loader, "nothing")
-        with pl_module.evaluating():
-            for batch in loader:
-                evaluation.add(*trainer.strategy.batch_to_device(batch)[:2])
-        evaluation.finish()
-        pl_module.record(loggable("test_curve", evaluation.by_rank), monitorable=False)
+        pl_module.evaluate("test_curve", trainer.datamodule.test_dataloader())
 
 
 class RunProgressBar(TQDMProgressBar):

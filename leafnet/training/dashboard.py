@@ -23,7 +23,9 @@ def dashboard(logger: WandbLogger, run: RunFolder, config: dict[str, Any]) -> It
     options = logger._wandb_init  # The logger takes these only in its constructor, before the run folder is known.
     options["name"] = options.get("name") or run.path.resolve().name
     options["dir"] = str(run.path) if options.get("dir") in (None, ".") else options["dir"]
-    patience = {name: seconds for name, seconds in PATIENCE_SECONDS.items() if f"WANDB_{name.upper()}" not in os.environ}
+    patience: dict[str, Any] = {
+        name: seconds for name, seconds in PATIENCE_SECONDS.items() if f"WANDB_{name.upper()}" not in os.environ
+    }
     options.setdefault("settings", wandb.Settings(**patience))
     try:
         is_online = (options.get("mode") or wandb.setup().settings.mode) in ("online", "shared")
@@ -52,7 +54,9 @@ def publish(experiment: wandb.Run, run: RunFolder) -> None:
     for part in ("test", "cross_validation"):
         scores = numbers.results.get(part, {})
         for rank in scores.get("ranks", []):
-            experiment.summary.update({f"{part}/accuracy": scores["accuracy"], f"{part}/{rank}/accuracy": scores[rank]["accuracy"]})
+            experiment.summary.update(
+                {f"{part}/accuracy": scores["accuracy"], f"{part}/{rank}/accuracy": scores[rank]["accuracy"]}
+            )
     mistakes = wandb.Table(["image", "path", "truth", "label", "confidence"])
     for row in numbers.mistakes[:MOST_MISTAKES]:
         pixels = thumbnail(numbers.file(row["path"]))
@@ -60,7 +64,11 @@ def publish(experiment: wandb.Run, run: RunFolder) -> None:
         mistakes.add_data(image, row["path"], row["truth"], row["label"], float(row["confidence"]))
     places = zip(numbers.card.taxonomy.classes, numbers.class_map().tolist(), strict=True)
     classes = wandb.Table(["class", "x", "y"], [[name, x, y] for name, (x, y) in places])
-    experiment.log({"mistakes": mistakes, "class_similarity": wandb.plot.scatter(classes, "x", "y", "Class similarity")})
+    experiment.log(
+        {"mistakes": mistakes, "class_similarity": wandb.plot.scatter(classes, "x", "y", "Class similarity")}
+    )
     model = wandb.Artifact(f"model-{experiment.id}", type="model")
-    model.add_file(str(run.checkpoint), policy="immutable")  # A finished run's files never change, so no copy is needed.
+    model.add_file(
+        str(run.checkpoint), policy="immutable"
+    )  # A finished run's files never change, so no copy is needed.
     experiment.log_artifact(model)

@@ -19,6 +19,8 @@ from leafnet.training.shards import Shard
 
 MAX_CALIBRATION_SCORES = 20_000_000
 
+Keep = Literal["rows", "scores", "nothing"]
+
 
 class Evaluation:
     """Call `add` for each batch of `loader`, then `finish` in every process.
@@ -35,7 +37,7 @@ class Evaluation:
         data_taxonomy: Taxonomy,
         loader: Any,
         rule: RankRule,
-        keep: Literal["rows", "scores", "nothing"],
+        keep: Keep,
     ) -> None:
         self.network, self.card, self.keep, self.shard = network, card, keep, Shard(loader)
         device = network.bank.prototypes.device
@@ -71,7 +73,7 @@ class Evaluation:
 
     def finish(self) -> None:
         self.by_rank = self.metric.compute()
-        self.results = summarise(self.by_rank) | {"rank_rule": self.metric.rule}
+        self.results: dict[str, Any] = summarise(self.by_rank) | {"rank_rule": self.metric.rule}
         self.loss = float(distributed.sum_across_processes(self.loss_sum)) / max(self.results["count"], 1)
         self.kept = sorted(distributed.gather_items(self.kept), key=lambda item: item[0])
 
@@ -79,8 +81,8 @@ class Evaluation:
         """The predictions table. Images from a foreign loader are named by their place in it."""
         return [row | {"path": self.paths[place] if self.paths else str(place)} for place, row in self.kept]
 
-    def calibration(self) -> Calibration | None:
+    def calibration(self, caveats: list[str]) -> Calibration | None:
         if not self.kept:
             return None
         logits, similarity, labels = (np.array(column) for column in zip(*(item for _, item in self.kept), strict=True))
-        return calibrate(logits, similarity, labels) if np.isfinite(logits).all() else None
+        return calibrate(logits, similarity, labels, caveats) if np.isfinite(logits).all() else None

@@ -13,9 +13,9 @@ from leafnet.data.splits import make_folds
 from leafnet.errors import LeafnetError
 from leafnet.inference.answers import answer_rows
 from leafnet.nn.network import PrototypeNetwork
+from leafnet.nn.search import PrototypeSearch
 from leafnet.progress import progress
 from leafnet.training.metrics import RankAccuracy, RankRule, summarise
-from leafnet.nn.search import PrototypeSearch
 from leafnet.training.shards import Shard
 
 
@@ -24,11 +24,12 @@ class FrozenPrototypes:
     """Keep the backbone frozen, and classify by whitened prototypes of its stages.
 
     Args:
-        views: How many flips and turns of each image are extracted. Cross-validation may keep fewer.
+        views: How many poses of each image are extracted: 4 is the quarter turns, and 8 adds their mirror images.
+            Cross-validation may keep fewer.
         extra_backbones: More backbones to join, each as `name`, or `name@size` for a smaller input.
     """
 
-    views: Literal[1, 2, 4, 8] = 2
+    views: Literal[1, 2, 4, 8] = 4
     extra_backbones: list[str] = field(default_factory=list)
 
     def network_spec(self, backbone: str, image_size: int) -> dict[str, Any]:
@@ -61,7 +62,7 @@ def fit_frozen(
     fold_count = 5 if np.median(np.unique(labels, return_counts=True)[1]) >= 5 and len(rows) <= 20_000 else 3
     folds, parted = make_folds(labels, index.groups, hashes, fold_count, global_seed())
 
-    options = sorted({1, min(2, views), views})
+    options = [count for count in (1, 2, 4, 8) if count <= views]
     search = PrototypeSearch(len(card.taxonomy), network.widths, options, labels, folds)
     loader = data.prototype_dataloader()
     shard = Shard(loader)

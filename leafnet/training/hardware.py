@@ -1,8 +1,5 @@
 """The fastest safe settings for the machine at hand."""
 
-import ctypes
-import platform
-
 import torch
 
 
@@ -18,12 +15,3 @@ def has_fast_bf16(accelerator: str) -> bool:
     if accelerator == "cuda":
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return accelerator == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-
-
-def keep_freed_memory() -> None:
-    """Have glibc keep large freed blocks. By default it returns each activation, and the next step faults it back."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 1 << 30)
-        mallopt(trim_threshold, (1 << 31) - 1)

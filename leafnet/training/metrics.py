@@ -38,9 +38,9 @@ class RankAccuracy(Metric):
         self.taxonomy, self.rule = taxonomy, rule
         ancestors = np.stack([taxonomy.ancestors(rank) for rank in taxonomy.ranks])
         self.register_buffer("ancestors", torch.from_numpy(ancestors), persistent=False)
-        self.add_state("seen", torch.zeros(len(taxonomy), dtype=torch.long), "sum")
+        self.add_state("seen", torch.zeros(len(taxonomy), dtype=torch.int32), "sum")
         # [top-1 or top-5, ranks, true class]
-        self.add_state("hits", torch.zeros(2, *ancestors.shape, dtype=torch.long), "sum")
+        self.add_state("hits", torch.zeros(2, *ancestors.shape, dtype=torch.int32), "sum")
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         """`logits` is `[batch, classes]` and `labels` `[batch]`. All ranks are scored at once, with no host sync."""
@@ -52,8 +52,8 @@ class RankAccuracy(Metric):
             2, taxon, scores.expand_as(taxon), "sum" if self.rule == "sum" else "amax", include_self=False
         )
         found = by_taxon.topk(min(5, len(self.taxonomy)), dim=2).indices == self.ancestors[:, labels, None]
-        self.hits.index_add_(2, labels, torch.stack([found[..., 0], found.any(dim=2)]).long())
-        self.seen.index_add_(0, labels, torch.ones_like(labels))
+        self.hits.index_add_(2, labels, torch.stack([found[..., 0], found.any(dim=2)]).int())
+        self.seen.index_add_(0, labels, torch.ones_like(labels, dtype=torch.int32))
 
     def compute(self) -> dict[str, dict[str, Any]]:
         """For each rank: `count`, `accuracy`, `top5`, and `class_averaged` over the taxa that had an image."""

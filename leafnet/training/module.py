@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from leafnet import distributed
 from leafnet.card import ModelCard
+from leafnet.data.checks import overlap_warnings
 from leafnet.data.datamodule import LeafDataModule, global_seed
 from leafnet.errors import LeafnetError, some
 from leafnet.images import Preprocessing
@@ -25,7 +27,7 @@ from leafnet.nn.network import Network, PrototypeNetwork, build_network
 from leafnet.nn.prototypes import PrototypeBank
 from leafnet.progress import progress
 from leafnet.taxonomy import Taxonomy
-from leafnet.training.evaluation import Evaluation
+from leafnet.training.evaluation import Evaluation, Keep
 from leafnet.training.frozen import CrossValidation, FrozenPrototypes, fit_frozen
 from leafnet.training.metrics import RankAccuracy, RankRule, loggable
 from leafnet.training.shards import Shard
@@ -140,6 +142,13 @@ class LeafClassifier(LightningModule):
             if not isinstance(data, LeafDataModule):
                 raise LeafnetError("Frozen prototypes cross-validate on a LeafDataModule. Subclass it.")
             self.trainer.limit_train_batches = 0
+        elif self.trainer.world_size > 1 and self.trainer.strategy.root_device.type == "cuda":
+            self.synchronise_batch_norm()
+
+    def synchronise_batch_norm(self) -> None:
+        """With timm's conversion. Lightning's would drop the activations that timm fuses into its BatchNorm layers."""
+        self.trainer.strategy._layer_sync = None  # type: ignore[attr-defined]
+        self.network = convert_sync_batchnorm(self.network)
 
     def get_extra_state(self) -> Tensor:
         return card_tensor(self._card)
@@ -179,14 +188,17 @@ class LeafClassifier(LightningModule):
         self._update_bank()
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.make_optimizer(self.parameters())
+        try:
+            optimizer = self.make_optimizer(self.parameters())
+            scheduler = self.make_scheduler(optimizer) if self.make_scheduler else None
+        except (ValueError, TypeError) as error:
+            raise LeafnetError(f"Check the options of --model.optimizer and --model.scheduler: {error}") from error
         for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD and self.device.type == "cpu" else ():
             if group["fused"] is None and not group["foreach"]:
                 group["fused"] = True  # One pass over the weights instead of four. A GPU batches them by default.
-        if self.make_scheduler is None:
+        if scheduler is None:
             return optimizer
-        scheduler = self.make_scheduler(optimizer)
-        config = {"scheduler": scheduler, "interval": self.scheduler_interval}
+        config: dict[str, Any] = {"scheduler": scheduler, "interval": self.scheduler_interval}
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             config["monitor"] = getattr(scheduler, "monitor", "train/loss")
         return {"optimizer": optimizer, "lr_scheduler": config}
@@ -209,9 +221,13 @@ class LeafClassifier(LightningModule):
         if isinstance(self.network, PrototypeNetwork):
             views = self.frozen.views if self.frozen else self.network.views
             self.cross_validation = fit_frozen(self.network, card, data, views, self.rank_rule)
+            if "val" in data.splits:
+                validated = self.evaluate("val", data.val_dataloader(), "scores")
+                if card.calibration is None or card.calibration.caveats:
+                    card.calibration = validated.calibration(self._val_caveats()) or card.calibration
         elif not self._is_started:
             loader = getattr(data, "prototype_dataloader", data.train_dataloader)()
-            with self.evaluating():
+            with self._evaluating():
                 self.bank.initialise(self._features(loader))
         self._is_started = True
         self._seed_epoch(max(self._first_epoch, self.current_epoch))
@@ -227,7 +243,7 @@ class LeafClassifier(LightningModule):
             yield self.network(images)[1][mine], labels[mine]
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def _evaluating(self) -> Iterator[None]:
         """Evaluation mode in float32, as prediction runs, with every submodule's mode put back afterwards."""
         modes = [(module, module.training) for module in self.network.modules()]
         self.network.eval()
@@ -308,7 +324,7 @@ class LeafClassifier(LightningModule):
                 "Give the DataModule the model's image_size, framing and crop_share."
             )
 
-    def begin_evaluation(self, loader: Any, keep: Literal["rows", "scores", "nothing"]) -> Evaluation:
+    def _begin_evaluation(self, loader: Any, keep: Keep) -> Evaluation:
         self._check_preprocessing()
         if isinstance(loader, list | tuple):
             if len(loader) != 1:
@@ -316,13 +332,28 @@ class LeafClassifier(LightningModule):
             loader = loader[0]
         return Evaluation(self.network, self._card, self._data.taxonomy, loader, self.rank_rule, keep)
 
+    def evaluate(self, stage: str, loader: Any, keep: Keep = "nothing") -> Evaluation:
+        """Score a loader outside Lightning's loops. The scores are logged, but no callback can monitor them."""
+        evaluation = self._begin_evaluation(loader, keep)
+        with self._evaluating():
+            for batch in progress(loader, "Scoring", unit="batch"):
+                evaluation.add(*self.trainer.strategy.batch_to_device(batch)[:2])
+        evaluation.finish()
+        self.record(loggable(stage, evaluation.by_rank), monitorable=False)
+        return evaluation
+
+    def _val_caveats(self) -> list[str]:
+        data = self._data
+        is_ours = isinstance(data, LeafDataModule)
+        return overlap_warnings(data.index, data.store.hashes, data.splits, "val") if is_ours else []
+
     def on_validation_epoch_start(self) -> None:
         calibrates = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
-        keep: Any = "scores" if calibrates else "nothing" if self.trainer.sanity_checking else "rows"
-        self.evaluation = self.begin_evaluation(self.trainer.val_dataloaders, keep)
+        keep: Keep = "scores" if calibrates else "nothing" if self.trainer.sanity_checking else "rows"
+        self.evaluation = self._begin_evaluation(self.trainer.val_dataloaders, keep)
 
     def on_test_epoch_start(self) -> None:
-        self.evaluation = self.begin_evaluation(self.trainer.test_dataloaders, "rows")
+        self.evaluation = self._begin_evaluation(self.trainer.test_dataloaders, "rows")
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         assert self.evaluation is not None
@@ -340,6 +371,6 @@ class LeafClassifier(LightningModule):
         assert self.evaluation is not None
         self.evaluation.finish()
         if self.evaluation.keep == "scores":
-            self._card.calibration = self.evaluation.calibration()
+            self._card.calibration = self.evaluation.calibration(self._val_caveats())
         if not self.trainer.sanity_checking:
             self.record({f"{stage}/loss": self.evaluation.loss, **loggable(stage, self.evaluation.by_rank)})

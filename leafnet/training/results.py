@@ -41,7 +41,7 @@ def write_results(trainer: Trainer, model: LeafClassifier, data: Any, run: RunFo
         write_csv(run.metrics, [{"epoch": 0, "step": 0}])
     history = read_csv(run.metrics)
     if validated := [row for row in history if row.get("val/accuracy")]:
-        results["val"] = {"accuracy": float(validated[-1]["val/accuracy"]), "epoch": int(validated[-1]["epoch"])}
+        results["val"] = {"accuracy": float(validated[-1]["val/accuracy"])}
     if curve := [row for row in history if row.get("test_curve/accuracy")]:
         best = max(curve, key=lambda row: float(row["test_curve/accuracy"]))
         results["best_test_epoch"] = {"accuracy": float(best["test_curve/accuracy"]), "epoch": int(best["epoch"])}

@@ -23,7 +23,7 @@ class UFGBenchmark(Benchmark):
 
     def find(self, root: Path) -> Index | None:
         folder = locate(root, self.folder_names, holds_ufg)
-        return folder and Index.from_records(folder, ["cultivar"], read_ufg(folder, folder), self.title)
+        return Index.from_records(folder, ["cultivar"], read_ufg(folder, folder), self.title) if folder else None
 
 
 class Cotton80(UFGBenchmark):
@@ -77,7 +77,9 @@ class SoyAgeing(UFGBenchmark):
     def find(self, root: Path) -> Index | None:
         records: dict[Record, None] = {}
         for stage in self.stages:
-            folder = locate(root, (stage, f"soybean_aging_{stage}"), holds_ufg) or locate(root, ["SoyAgeing"], holds_ufg)
+            folder = locate(root, (stage, f"soybean_aging_{stage}"), holds_ufg) or locate(
+                root, ["SoyAgeing"], holds_ufg
+            )
             # File names carry the stage, so another stage's folder is never taken for this one.
             found = read_ufg(folder, root) if folder else []
             records |= dict.fromkeys(record for record in found if f"_{stage}_" in record.path.rpartition("/")[2])

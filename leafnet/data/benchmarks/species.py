@@ -47,7 +47,9 @@ class ObservationBenchmark(Benchmark):
 
     def __init__(self, *args: Any, organs: str | list[str] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.organs = [name.strip().casefold() for name in (organs.split(",") if isinstance(organs, str) else organs or [])]
+        self.organs = [
+            name.strip().casefold() for name in (organs.split(",") if isinstance(organs, str) else organs or [])
+        ]
         self._organ_of_image: list[str] = []
 
     def index_of(self, root: Path, ranks: Sequence[str], images: Iterable[Observed], grouped: bool = True) -> Index:
@@ -117,10 +119,14 @@ class PlantCLEF2017(ObservationBenchmark):
     def find(self, root: Path) -> Index | None:
         folder = locate(root, [self.where_to_put, "data"], lambda folder: _holds_xml(folder, "[0-9]*/*.xml"))
         # The paper draws single images, so observations are not kept together.
-        return folder and self.index_of(folder, RANKS, read_xml_tree(folder, folder), grouped=False)
+        return self.index_of(folder, RANKS, read_xml_tree(folder, folder), grouped=False) if folder else None
 
     def test_quota(self, labels: np.ndarray) -> np.ndarray:
         return -(-np.bincount(labels) // 10)
+
+
+def _holds_species_ids(folder: Path) -> bool:
+    return any(below.name.isdecimal() for split in ("", *SPLITS) for below in subfolders(folder / split))
 
 
 def _nearby_file(root: Path, name: str) -> Path | None:
@@ -137,9 +143,8 @@ class PlantCLEF2024(ObservationBenchmark):
     def find(self, root: Path) -> Index | None:
         name = "PlantCLEF2024singleplanttrainingdata.csv"
         table = _nearby_file(root, name) or (root.parent / name if (root.parent / name).is_file() else None)
-        patterns = ("[0-9]*/", *(f"{split}/[0-9]*/" for split in SPLITS))
-        images = locate(root, ["PlantCLEF2024", "images_max_side_800"], lambda f: any(any(f.glob(p)) for p in patterns))
-        return table and images and self.index_of(images, RANKS, read_2024(table, images, images))
+        images = locate(root, ["PlantCLEF2024", "images_max_side_800"], _holds_species_ids)
+        return self.index_of(images, RANKS, read_2024(table, images, images)) if table and images else None
 
 
 class PlantNet300K(ObservationBenchmark):
@@ -160,7 +165,9 @@ class PlantNet300K(ObservationBenchmark):
 
     def find(self, root: Path) -> Index | None:
         lists = {1: "plantnet300K_species_id_2_name.json", 2: "species_metadata.csv"}
-        found = {r: file for r, name in lists.items() if self.release in (None, r) and (file := _nearby_file(root, name))}
+        found = {
+            r: file for r, name in lists.items() if self.release in (None, r) and (file := _nearby_file(root, name))
+        }
         if len(found) > 1:
             raise LeafnetError(f"{root} holds both releases of {self.title}. Choose with --data.release 1 or 2.")
         if not found:
@@ -211,6 +218,6 @@ class INat2021Plants(Benchmark):
                     lineages[parts[0]] = (*parts[2:7], f"{parts[6]} {parts[7]}")
                     prefix = folder.relative_to(root).as_posix()
                     images += [(f"{prefix}/{file}", parts[0], split) for file in walk(folder) if is_image(file)]
-        lineages = distinct_lineages(lineages)  # type: ignore[assignment]
+        lineages = distinct_lineages(lineages)
         records = (Record(path, lineages[key], split) for path, key, split in images)
         return Index.from_records(root, ("phylum", "class", "order", *RANKS), records, self.variant)

@@ -21,7 +21,7 @@ def read_collection(
     """Read class folders, a folder with `labels.csv`, a table, or an archive of one of them."""
     if not root.exists():
         raise LeafnetError(
-            f"{root} does not exist. Give a folder of class folders, a folder with labels.csv, or a table (--data.root)."
+            f"{root} does not exist. Give --data.root class folders, a folder with labels.csv, or a table."
         )
     if isinstance(levels, str):
         levels = [level.strip() for level in levels.split(",")]

@@ -61,7 +61,8 @@ def read_table(
             other_line, other = first_seen.setdefault(path, (line, lineage))
             if other[-1] != lineage[-1]:
                 raise LeafnetError(
-                    f"{file}: {path} is '{other[-1]}' on line {other_line} and '{lineage[-1]}' on line {line}. Keep one."
+                    f"{file} labels {path} twice. Keep one: "
+                    f"'{other[-1]}' on line {other_line} and '{lineage[-1]}' on line {line}."
                 )
             yield Record(path, lineage, split, values[group_by] if group_by else "")
 

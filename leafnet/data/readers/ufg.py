@@ -43,7 +43,9 @@ def read_ufg(folder: Path, root: Path) -> list[Record]:
     pairs = {(label, re.split("[_-]", name)[0]) for name, label, _ in listed}
     names = dict(pairs) if len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}) else {}
     present = {file.name for file in images.iterdir()}
-    found = [Record(prefix + name, (names.get(label, label),), split) for name, label, split in listed if name in present]
+    found = [
+        Record(prefix + name, (names.get(label, label),), split) for name, label, split in listed if name in present
+    ]
     return sorted(found, key=lambda record: natural_order(record.path))
 
 

@@ -30,7 +30,7 @@ def call_criterion(criterion: nn.Module, logits: Tensor, labels: Tensor, **extra
 
 
 def set_up_criterion(criterion: nn.Module, taxonomy: Taxonomy, width: int) -> None:
-    """Let a criterion size its parameters, through an optional `setup(taxonomy, width)`, before the optimiser is made."""
+    """Let a criterion size its parameters, in an optional `setup(taxonomy, width)`, before the optimiser exists."""
     if callable(setup := getattr(criterion, "setup", None)):
         setup(taxonomy, width)
 

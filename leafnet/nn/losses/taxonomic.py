@@ -30,7 +30,6 @@ class TaxonomicLoss(nn.Module):
     """
 
     ancestors: Tensor
-    coarse_weights: Tensor
 
     def __init__(
         self,
@@ -63,7 +62,7 @@ class TaxonomicLoss(nn.Module):
         self.finest_weight = weights.pop(taxonomy.ranks[-1], 0.0)
         ancestors = np.array([taxonomy.ancestors(rank) for rank in weights], np.int64).reshape(-1, len(taxonomy))
         self.register_buffer("ancestors", torch.from_numpy(ancestors), persistent=False)
-        self.register_buffer("coarse_weights", torch.tensor(list(weights.values())), persistent=False)
+        self.coarse_weights = list(weights.values())
 
     def forward(self, logits: Tensor, labels: Tensor, **extras: Any) -> Tensor:
         """`logits` is `[batch, classes]` and `labels` `[batch]`. `features` and `bank` are passed on to `base`."""
@@ -73,5 +72,7 @@ class TaxonomicLoss(nn.Module):
         # [ranks, batch, classes]. Summing in log space stays finite where the probabilities underflow.
         outside_true_taxon = self.ancestors[:, None, :] != self.ancestors[:, labels, None]
         log_probabilities = logits.log_softmax(dim=1).masked_fill(outside_true_taxon, -torch.inf).logsumexp(dim=2)
-        coarse = -(self.coarse_weights * log_probabilities.mean(dim=1)).sum()
+        coarse = -sum(
+            weight * term for weight, term in zip(self.coarse_weights, log_probabilities.mean(dim=1), strict=True)
+        )
         return coarse + self.finest_weight * call_criterion(self.base, logits, labels, **extras)
