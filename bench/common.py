@@ -4,6 +4,8 @@ import argparse
 import json
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 from leafnet.cli.printing import markdown_table
@@ -30,6 +32,12 @@ def fit(run, *arguments):
     if not (run / "results.json").exists():
         subprocess.run(leafnet("fit", *arguments, "--run_dir", run), check=True, stdout=sys.stderr)
     return json.loads((run / "results.json").read_text(encoding="utf-8"))
+
+
+def fresh(function, *arguments):
+    """Call a function in a new process."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def show(rows):

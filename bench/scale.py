@@ -9,23 +9,16 @@ import resource
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-from common import parser_for, show
+from common import fresh, parser_for, show
 
 import leafnet
 
 
 def peak_gb():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6 / 1.024)
-
-
-def fresh(function, *arguments):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def time_index(name, root, options=None):
@@ -35,10 +28,11 @@ def time_index(name, root, options=None):
     splits = ", ".join(
         f"{count:,} {split or 'images'}" for split, count in Counter(index.splits.tolist()).most_common()
     )
+    verdict = "as published" if module.is_as_published else module.differences
     return {
         "seconds": f"{time.perf_counter() - started:.1f}",
         "peak GB": f"{peak_gb():.2f}",
-        "found": f"{index.taxonomy.summary()}; {splits}; {'as published' if module.is_as_published else module.differences}",
+        "found": f"{index.taxonomy.summary()}; {splits}; {verdict}",
     }
 
 
@@ -92,7 +86,8 @@ def build_2017(root, sizes):
         for image in range(int(row["num_images"]) // 2):
             (folder / f"{image}.xml").write_text(
                 f"<Image><FileName>{image}.jpg</FileName><Species>Genus{genus} species{number} A & B</Species>"
-                f"<Origin>eol</Origin><Author/><Content/><Genus>Genus{genus}</Genus><Family>Family{genus % 341}</Family>"
+                f"<Origin>eol</Origin><Author/><Content/><Genus>Genus{genus}</Genus>"
+                f"<Family>Family{genus % 341}</Family>"
                 f"<ObservationId>{number}{image}</ObservationId><MediaId>{image}</MediaId><YearInCLEF>PlantCLEF2017"
                 f"</YearInCLEF><LearnTag>Train</LearnTag><ClassId>{row['class_id']}</ClassId></Image>"
             )
@@ -120,7 +115,8 @@ def build_2024(root):
             )
             link = f"https://example.org/images/{name}"
             table.write(
-                f"{name};leaf;{1355868 + species};{10**9 + row};cc-by-sa;;An Author;205.9;47.5;7.1;{5284517 + species}.0;"
+                f"{name};leaf;{1355868 + species};{10**9 + row};cc-by-sa;;An Author;205.9;47.5;7.1;"
+                f"{5284517 + species}.0;"
                 f"Genus{species % 1446} species{species} L.;Genus{species % 1446};Family{species % 1446 % 181};"
                 f"plantnet;plantnet;{link};{link};{split};{link}\n"
             )

@@ -107,7 +107,7 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 # Where and how fast a run goes, as opposed to which experiment it is.
 INCIDENTAL = (
-    *("run_dir", "ckpt_path", "data.cache_gb", "data.num_workers", "data.download", "model.compile"),
+    *("run_dir", "ckpt_path", "data.cache_gb", "data.num_workers", "data.download"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.logger", "trainer.enable_progress_bar"),
 )

@@ -17,11 +17,13 @@ KNOWN_RANKS = (
     *("kingdom", "phylum", "class", "order", "family", "subfamily", "tribe", "genus"),
     *("species", "subspecies", "variety", "cultivar", "label"),
 )
+# No-break spaces become plain ones; NUL, soft hyphens, zero-width spaces and byte order marks go.
+INVISIBLE = str.maketrans("\xa0\u2007\u202f", "   ", "\0\xad\u200b\u2060\ufeff")
 
 
 def clean_name(name: str) -> str:
-    """One spelling for a name however it was saved: composed accents, and no spaces around it."""
-    return unicodedata.normalize("NFC", name).strip()
+    """One spelling for a name however it was saved or pasted: composed accents, plain spaces, nothing invisible."""
+    return unicodedata.normalize("NFC", name.translate(INVISIBLE)).strip()
 
 
 def loose_name(name: str) -> str:

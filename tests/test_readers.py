@@ -13,6 +13,7 @@ from leafnet import LeafnetError, Taxonomy
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.tables import read_csv, write_csv
+from leafnet.taxonomy import clean_name
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
@@ -85,6 +86,11 @@ def test_ordinary_tables_read_as_the_clean_one(text):
     assert read(table(text)) == read(".") == CLEAN
 
 
+def test_a_pasted_name_is_the_typed_one():
+    found = read(table("path,label\na.png,Pinot noir\nb.png,Pinot\xa0noir\u200b\n"))
+    assert [row[1] for row in found] == ["Pinot noir"] * 2
+
+
 def test_xlsx():
     book = openpyxl.Workbook()
     for row in (["Trial"], [], ["File", "Clone"], ["a.png", "001"], [], ["b.png", 7], ["c.png", "NA"]):
@@ -154,11 +160,7 @@ def test_a_taxon_with_two_parents_or_none_is_named(rows, message):
         joined("genus,family\n" + rows)
 
 
-NAMES = (
-    st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1)
-    .map(lambda name: unicodedata.normalize("NFC", name).strip())
-    .filter(bool)
-)
+NAMES = st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1).map(clean_name).filter(bool)
 
 
 @seeded

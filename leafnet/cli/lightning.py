@@ -58,6 +58,16 @@ def split_configs(arguments: list[str]) -> tuple[list[Path], list[str]]:
     return configs, flags
 
 
+def config_text(file: Path) -> str:
+    """Read here because jsonargparse would use the system's encoding, and would not name the file of a syntax error."""
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            settings = yaml.safe_load(stream)
+    except (UnicodeError, yaml.YAMLError) as error:
+        raise LeafnetError(f"{file} is not YAML saved as UTF-8: {error}") from error
+    return file.read_text(encoding="utf-8-sig") if settings else ""
+
+
 class Command(LightningCLI):
     """Parses one command line and makes its objects. The caller makes the Trainer, with `make_trainer`, and runs it.
 
@@ -90,7 +100,7 @@ class Command(LightningCLI):
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
             )
-        except (ValueError, yaml.YAMLError) as error:
+        except ValueError as error:
             raise LeafnetError(f"{error}\nSee `leafnet {name} --help` for the options.") from error
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -115,8 +125,12 @@ class Command(LightningCLI):
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        start = [f"--config={json.dumps(self.start)}"] if self.start else []
-        self.config = parser.parse_args([*start, *(f"--config={config}" for config in self.configs), *self.flags])
+        texts = [json.dumps(self.start)] if self.start else []
+        texts += filter(None, map(config_text, self.configs))
+        try:
+            self.config = parser.parse_args([*(f"--config={text}" for text in texts), *self.flags])
+        except LeafnetError as error:
+            raise LeafnetError(f"In the options{''.join(f' or {file}' for file in self.configs)}: {error}") from error
         for key in PATH_SETTINGS:  # So that the stored config works from any folder.
             if isinstance(value := self.config.get(key), str | Path):
                 self.config[key] = str(Path(value).expanduser().resolve())

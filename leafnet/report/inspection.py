@@ -21,6 +21,7 @@ from leafnet.progress import progress
 from leafnet.report import doubts
 from leafnet.report.page import write_page
 from leafnet.report.pictures import thumbnail
+from leafnet.report.statistics import wilson_interval
 
 # The same as quick.yaml's, so that the two share one cache.
 PREPROCESSING = Preprocessing(224, "pad")
@@ -61,9 +62,9 @@ class Inspection:
 
     def problems(self) -> dict[str, list[str]]:
         warnings = list(self.warnings)
-        if self.background and self.background["accuracy"] > self.background["chance"] + 0.1:
+        if self.background and self.background["least"] > self.background["chance"] + 0.01:
             warnings.append(
-                "The background gives the class away. A model may learn the light or the paper, and fail on new photos. "
+                "The background hints at the class. A model may learn the light or the paper, and fail later. "
                 "Photograph the classes in mixed order, on more than one day."
             )
         doubtful = [row for row in self.suspects if row["doubt"] > 0]
@@ -125,7 +126,7 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
         near = (pair for pair in doubts.near_duplicates(sketches) if store.hashes[pair[0]] != store.hashes[pair[1]])
         pairs |= dict.fromkeys(near, "nearly the same picture")
         accuracy, chance = doubts.background_accuracy(colours, index.labels, index.groups, store.hashes)
-        found.background = {"accuracy": accuracy, "chance": chance}
+        found.background = {"accuracy": accuracy, "least": wilson_interval(accuracy, len(index))[0], "chance": chance}
         try:
             found.suspects = _suspects(index, store, backbone, weights) if backbone else []
         except LeafnetError as error:  # Everything else that was found still stands.
