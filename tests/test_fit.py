@@ -71,6 +71,8 @@ def test_a_finished_run_is_reprinted_and_never_overwritten(pel_run, leaves, caps
 
 
 def test_a_run_repeats_from_its_own_config(pel_run):
+    run("test --config", pel_run / "config.yaml", "--ckpt_path", pel_run / "checkpoints/last.ckpt", "--output scored")
+    assert read_csv(Path("scored/predictions.csv")) == read_csv(pel_run / "predictions.csv")
     run("fit --config", pel_run / "config.yaml", "--run_dir again")
     assert_close(state_of(Path("again")), state_of(pel_run), rtol=0, atol=0)
 

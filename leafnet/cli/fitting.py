@@ -3,7 +3,7 @@
 import argparse
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,48 +25,48 @@ def fit(arguments: list[str]) -> None:
 
 
 def run_fit(command: "Command") -> RunFolder:
-    from lightning.pytorch.loggers import WandbLogger
     from lightning.pytorch.utilities.exceptions import SIGTERMException
+    from lightning.pytorch.utilities.model_helpers import is_overridden
 
+    from leafnet.data.datamodule import LeafDataModule
     from leafnet.distributed import explained_failures
     from leafnet.training.callbacks import MetricsTable, PrototypeDrift, RunRecorder, TestCurve
     from leafnet.training.results import write_results
 
     started, settings, text = time.monotonic(), command.config, command.dump()
-    config = yaml.safe_load(text)
     # Only the first process writes, so the others need not agree with it on a new folder's name.
     recipe = command.configs[0].stem if command.configs else "run"
     run = RunFolder(Path(settings.run_dir).expanduser()) if settings.run_dir else RunFolder.fresh(recipe)
-    check_run_folder(run, config)
+    check_run_folder(run, yaml.safe_load(text))
 
-    loggers = command.given("logger")
     callbacks = [RunRecorder(run, text), PrototypeDrift(), *[TestCurve()] * settings.test_curve]
-    trainer = command.make_trainer(callbacks, [MetricsTable(run), *loggers])
-    model, data = command.model, command.datamodule
+    trainer = command.make_trainer(callbacks, [MetricsTable(run), *command.given("logger")])
+    model, data, is_first = command.model, command.datamodule, trainer.is_global_zero
     if run.results.exists():
-        if trainer.is_global_zero:
+        if is_first:
             print(f"{run.path} has already finished.")
             print_results(run.read_results())
         return run
+    if isinstance(data, LeafDataModule) and not is_overridden("prepare_data", data):
+        data.setup("fit")  # Before DDP starts, so that bad data is reported once and no process times out waiting.
 
-    with explained_failures(), ExitStack() as stack:
-        if trainer.is_global_zero:
-            stack.enter_context(sole_writer(run))
-            for logger in (logger for logger in loggers if isinstance(logger, WandbLogger)):
-                from leafnet.training.dashboard import dashboard
-
-                stack.enter_context(dashboard(logger, run, config))
+    lock = sole_writer(run) if is_first else nullcontext()
+    with explained_failures(), lock, command.dashboards(trainer, run.path) as dashboards:
         resume = run.checkpoint if run.checkpoint.exists() else settings.ckpt_path
-        if resume and trainer.is_global_zero:
+        if resume and is_first:
             print(f"Resuming from {resume}")
         try:
             trainer.fit(model, datamodule=data, ckpt_path=resume)
         except SIGTERMException:  # Left alone, it would exit with status 0.
             raise LeafnetError(f"Stopped by a signal. The same command with --run_dir {run.path} resumes.") from None
         results = write_results(trainer, model, data, run, started)
-        if trainer.is_global_zero:
+        if is_first:
             print_results(results)
             print(f"Saved in {run.path}. Name new images with: leafnet predict {run.path} PATH")
+        for dashboard in dashboards:
+            from leafnet.training.dashboard import publish
+
+            publish(dashboard, run)
     return run
 
 

@@ -4,6 +4,8 @@ import json
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +16,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins import CheckpointIO
 
 import leafnet.data.benchmarks
@@ -26,6 +29,12 @@ from leafnet.training.hardware import has_fast_bf16, resolve_accelerator
 from leafnet.training.module import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER, LeafClassifier
 
 PATH_SETTINGS = ("data.init_args.root", "data.init_args.taxonomy", "model.weights")
+LOG_LEVELS = {
+    "lightning.pytorch": logging.WARNING,
+    "lightning.fabric": logging.WARNING,
+    "lightning.fabric.strategies.launchers": logging.INFO,  # It says which process died.
+    "huggingface_hub": logging.ERROR,
+}
 NOISE = (
     ".*smaller than the logging interval.*",
     ".*in eval mode at the start of training.*",
@@ -84,8 +93,8 @@ class Command(LightningCLI):
         for folder in (Path.cwd(), *(config.resolve().parent for config in self.configs)):
             if str(folder) not in sys.path:
                 sys.path.append(str(folder))
-        for logger in ("lightning.pytorch", "lightning.fabric", "httpx", "huggingface_hub"):
-            logging.getLogger(logger).setLevel(logging.ERROR if logger.startswith("h") else logging.WARNING)
+        for logger, level in LOG_LEVELS.items():
+            logging.getLogger(logger).setLevel(level)
         for message in NOISE:
             warnings.filterwarnings("ignore", message)
         try:
@@ -105,15 +114,12 @@ class Command(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to start from, or to score.")
-        if self.name == "fit":
-            parser.add_argument("--run_dir", type=str | None, help="The run folder. By default, a new one in runs/.")
-            parser.add_argument(
-                "--test_curve",
-                type=bool,
-                default=False,
-                help="Log test accuracy after every epoch. It selects nothing.",
-            )
-        else:
+        # A run's config.yaml holds these two, so the scoring commands accept and ignore them.
+        parser.add_argument(
+            "--run_dir", type=str | None, help="For fit: the run folder. By default, a new one in runs/."
+        )
+        parser.add_argument("--test_curve", type=bool, default=False, help="For fit: log test accuracy every epoch.")
+        if self.name != "fit":
             parser.add_argument("--output", type=str | None, help="A new folder for results.json and predictions.csv.")
         parser.set_defaults(
             {
@@ -148,6 +154,15 @@ class Command(LightningCLI):
         """The Trainer's callbacks, loggers or plugins from the config, as a list."""
         value = self.config_init.trainer[name]
         return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
+
+    @contextmanager
+    def dashboards(self, trainer: Trainer, folder: Path) -> Iterator[list[Any]]:
+        """The open W&B run of each W&B logger, in the first process."""
+        with ExitStack() as stack:
+            loggers = [each for each in trainer.loggers if isinstance(each, WandbLogger) and trainer.is_global_zero]
+            if loggers:
+                from leafnet.training.dashboard import opened
+            yield [stack.enter_context(opened(logger, folder, yaml.safe_load(self.dump()))) for logger in loggers]
 
     def make_trainer(self, callbacks: list[Any], loggers: list[Any]) -> Trainer:
         options = dict(vars(self.config_init.trainer))

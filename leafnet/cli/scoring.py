@@ -7,6 +7,7 @@ from typing import Any
 from leafnet.cli.lightning import Command
 from leafnet.cli.printing import print_results
 from leafnet.data.datamodule import LeafDataModule
+from leafnet.distributed import explained_failures
 from leafnet.errors import LeafnetError, some
 from leafnet.inference.engines import model_file
 from leafnet.nn.checkpoint import card_of, read_checkpoint
@@ -55,7 +56,8 @@ def score(name: str, split: str, arguments: list[str]) -> None:
         raise LeafnetError(f"{output.path} already holds {some(taken)}. Give --output a new folder.")
 
     trainer = command.make_trainer([], command.given("logger"))
-    getattr(trainer, name)(model, datamodule=data, verbose=False)
+    with explained_failures(), command.dashboards(trainer, output.path if output else Path()):
+        getattr(trainer, name)(model, datamodule=data, verbose=False)
     if not trainer.is_global_zero:
         return
     results: dict[str, Any] = {split: with_intervals(model.evaluation.results), "warnings": []}

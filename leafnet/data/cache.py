@@ -158,8 +158,11 @@ def _build(
     keep_pixels: bool,
     workers: int | None,
 ) -> None:
+    folder, family = entry.manifest.parent, entry.manifest.name.split("-")[0]
+    for abandoned in folder.glob(f".{family}-*.draft"):  # A killed run's, for a state that may never recur.
+        abandoned.unlink()
     # Files that have not changed since this folder's last entry are copied from it, not decoded again.
-    relatives = _entries(entry.manifest.parent, entry.manifest.name.split("-")[0] + "-*")
+    relatives = _entries(folder, f"{family}-*")
     previous = _Entry(relatives[-1] if relatives else entry.manifest, entry.side)
     old_rows, old_pixels = previous.load()
     reusable = {} if keep_pixels and old_pixels is None else {stamp: row for row, (stamp, _) in enumerate(old_rows)}

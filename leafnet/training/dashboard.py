@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import wandb
@@ -18,11 +19,11 @@ MOST_MISTAKES = 100
 
 
 @contextmanager
-def dashboard(logger: WandbLogger, run: RunFolder, config: dict[str, Any]) -> Iterator[None]:
-    """Open the W&B run without ever waiting for a login, publish the run if it finishes, and close it."""
+def opened(logger: WandbLogger, folder: Path, config: dict[str, Any]) -> Iterator[wandb.Run]:
+    """Open the W&B run without ever waiting for a login, and close it, which Lightning does not."""
     options = logger._wandb_init  # The logger takes these only in its constructor, before the run folder is known.
-    options["name"] = options.get("name") or run.path.resolve().name
-    options["dir"] = str(run.path) if options.get("dir") in (None, ".") else options["dir"]
+    options["name"] = options.get("name") or folder.resolve().name
+    options["dir"] = str(folder) if options.get("dir") in (None, ".") else options["dir"]
     patience: dict[str, Any] = {
         name: seconds for name, seconds in PATIENCE_SECONDS.items() if f"WANDB_{name.upper()}" not in os.environ
     }
@@ -40,9 +41,7 @@ def dashboard(logger: WandbLogger, run: RunFolder, config: dict[str, Any]) -> It
     experiment.config.update(flatten(config), allow_val_change=True)
     status = 1
     try:
-        yield
-        if run.results.exists():
-            publish(experiment, run)
+        yield experiment
         status = 0
     finally:
         experiment.finish(status)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
+from filelock import FileLock
 from lxml import etree
 
 from leafnet.data.readers.folders import is_clutter, subfolders
@@ -65,13 +66,15 @@ def read_xml_tree(folder: Path, root: Path, split: str = "") -> list[Observed]:
                 files.append((prefix + image, found[name].path))
                 digest.update(os.fsencode(f"{prefix}{name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"))
     cache = cache_folder() / "xml" / f"{xxhash.xxh3_64_hexdigest(os.fsencode(folder.resolve()))}.json"
-    try:
-        stamp, rows = json.loads(cache.read_bytes())
-    except (OSError, ValueError):
-        stamp = None
-    if stamp != digest.hexdigest():
-        rows = [read_xml(file) for _, file in progress(files, "Reading xml", unit="file")]
-        write_text(cache, json.dumps([digest.hexdigest(), rows]))
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache.with_suffix(".lock")):
+        try:
+            stamp, rows = json.loads(cache.read_bytes())
+        except (OSError, ValueError):
+            stamp = None
+        if stamp != digest.hexdigest():
+            rows = [read_xml(file) for _, file in progress(files, "Reading xml", unit="file")]
+            write_text(cache, json.dumps([digest.hexdigest(), rows]))
     return [
         Observed(path, key, (family, genus, species), organ, observation, split)
         for (path, _), (key, family, genus, species, organ, observation) in zip(files, rows, strict=True)
