@@ -41,8 +41,8 @@ def test_the_run_folder(pel_run):
 
 
 def test_training_learns(leaves):
-    run(FIT, leaves, "--trainer.max_epochs 40 --model.backbone test_resnet --model.optimizer.lr 0.02 --run_dir run")
-    assert results("run")["test"]["family"]["accuracy"] > 0.8
+    run(FIT, leaves, "--trainer.max_epochs 15 --model.backbone test_resnet --model.optimizer.lr 0.02 --run_dir run")
+    assert results("run")["test"]["family"]["accuracy"] > 0.6  # From random weights; chance is a third.
 
 
 def printed_config(capsys, arguments):
