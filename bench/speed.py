@@ -3,6 +3,7 @@
 Training uses a GPU if there is one. Each variant runs in a fresh process, and its first epoch is reported as start-up.
 """
 
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -50,6 +51,8 @@ def baseline_epochs(variant, folder, backbone, options):
     network = timm.create_model(backbone, num_classes=2).to(DEVICE, memory_format=layout)
     optimizer = torch.optim.SGD(network.parameters(), 0.001, 0.9, weight_decay=1e-4, fused="ceiling" in variant or None)
     torch.backends.cudnn.benchmark = not is_plain
+    # This process was spawned, and would spawn its loaders' workers too. A plain script on Linux forks them.
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     data = plain.Photos(sorted(folder.rglob("*.jpg")), options.size, training=True)
     tuning = {} if is_plain else {"persistent_workers": True, "pin_memory": DEVICE == "cuda"}
     loader = torch.utils.data.DataLoader(data, options.batch, True, num_workers=os.cpu_count(), **tuning)

@@ -11,7 +11,7 @@ import yaml
 from conftest import TINY, in_new_process, run, state_of
 from filelock import FileLock
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from plugins import CentreLoss, Noise
 from torch.testing import assert_close
 
@@ -301,3 +301,29 @@ def test_a_sweeps_flags_are_understood(capsys):
     config = printed_config(capsys, " ".join([*sweep["command"][2:-1], *flags]))
     assert config["model.criterion.beta"] == 10 and config["data.val_share"] > 0
     assert sweep["metric"]["name"].startswith("val/")
+
+
+def test_training_on_from_a_checkpoint_never_scores_what_the_first_run_learnt(leaves):
+    own = unsplit_copy(leaves)
+    run(FIT, own, "--run_dir first")
+    run(FIT, own, "--data.split_seed 1 --trainer.max_epochs 3 --ckpt_path first/checkpoints/last.ckpt --run_dir second")
+    held = [
+        {row["path"] for row in read_csv(Path(name, "split.csv")) if row["split"] == "test"}
+        for name in ("first", "second")
+    ]
+    assert {row["path"] for row in read_csv(Path("second/predictions.csv"))} == held[0] & held[1]
+    run("test second --output again")
+    assert results("again")["test"] == results("second")["test"]
+
+
+def test_a_backbone_can_be_unfrozen_part_way():
+    def thaw(trainer, model):
+        model.network.backbone.requires_grad_(trainer.current_epoch > 0)
+        stems.append(next(model.network.backbone.parameters()).clone())
+
+    stems = []
+    trainer = Trainer(
+        max_epochs=3, enable_checkpointing=False, callbacks=[LambdaCallback(on_train_epoch_start=thaw)], **QUIET
+    )
+    trainer.fit(LeafClassifier("test_resnet", pretrained=False), Noise())
+    assert torch.equal(stems[0], stems[1]) and not torch.equal(stems[1], stems[2])

@@ -48,9 +48,7 @@ def score(name: str, split: str, arguments: list[str]) -> None:
             data.is_other_data = True
             data.group_by = data.group_by if data.levels else None  # Nothing is split, and the column may be absent.
         elif run:
-            if not (rows := [row for row in read_csv(run.split) if row["split"] == split]):
-                raise LeafnetError(f"{run.path} has no {split} images. Score other data with --data.root.")
-            data.replay(rows)
+            data.replay(read_csv(run.split), split)
     output = RunFolder(Path(command.config.output)) if command.config.output else None
     if output and (taken := output.taken_names()):
         raise LeafnetError(f"{output.path} already holds {some(taken)}. Give --output a new folder.")

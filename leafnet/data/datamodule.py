@@ -90,7 +90,7 @@ class LeafDataModule(LightningDataModule):
         self.cache_gb, self.num_workers = cache_gb, num_workers
         self.is_other_data = False
         self.left_out = 0
-        self._is_replay = False
+        self._replayed_training: set[str] | None = None
         self._resident: dict[torch.device, Tensor | None] = {}
 
     def read_index(self) -> Index:
@@ -163,8 +163,10 @@ class LeafDataModule(LightningDataModule):
             )
         ]
 
-    def replay(self, stored: list[dict[str, str]]) -> None:
-        """Hold exactly these rows of an earlier `split_table`, whatever has been added to the data since."""
+    def replay(self, table: list[dict[str, str]], split: str) -> None:
+        """Hold exactly one split of an earlier `split_table`, whatever has been added to the data since."""
+        if not (stored := [row for row in table if row["split"] == split]):
+            raise LeafnetError(f"The run has no {split} images. Score other data with --data.root.")
         places = {path: row for row, path in enumerate(self.index.paths)}
         changed = [row["path"] for row in stored if row["path"] not in places]
         if not changed:
@@ -176,7 +178,7 @@ class LeafDataModule(LightningDataModule):
                 f"Images in {self.index.root} have changed or gone since the run: {some(changed)}. Restore them, or "
                 "give --data.root to score the data as it is now."
             )
-        self._is_replay = True
+        self._replayed_training = {row["hash"] for row in table if row["split"] == "train"}
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and len(np.unique(self.index.labels[self.rows("train")])) < 2:
@@ -185,14 +187,22 @@ class LeafDataModule(LightningDataModule):
             )
 
     def scored_rows(self, split: str) -> np.ndarray:
-        """The images to score. On data that the attached model was not fitted on, that is the given split or else
-        everything, less the images that it was trained on, which are counted in `left_out`."""
+        """The images to score, less those that the attached model was trained on, which are counted in `left_out`.
+
+        On the model's own data that is the split as it stands, with any overlap that `warnings` reports. On other
+        data it is the given split, or everything.
+        """
         card = getattr(self.trainer.lightning_module, "card", None) if self.trainer else None
-        if card is None or self._is_replay or (card.data_fingerprint == self.fingerprint and not self.is_other_data):
+        if card is None:
             return self.rows(split)
-        rows = self.rows(split) if self.index.is_split else np.arange(len(self.index))
-        trained = set(card.trained_hashes)
-        unseen = rows[[self.store.hashes[row] not in trained for row in rows]] if len(rows) else rows
+        hashes, trained = self.store.hashes, set(card.trained_hashes)
+        if self._replayed_training is not None:
+            rows, trained = self.rows(split), trained - self._replayed_training
+        elif card.data_fingerprint == self.fingerprint and not self.is_other_data:
+            rows, trained = self.rows(split), trained - {hashes[row] for row in self.rows("train")}
+        else:
+            rows = self.rows(split) if self.index.is_split else np.arange(len(self.index))
+        unseen = np.array([row for row in rows if hashes[row] not in trained], dtype=int)
         self.left_out = len(rows) - len(unseen)
         return unseen
 

@@ -87,9 +87,7 @@ def enroll(
     calibration = card.calibration
     calibration = calibration and replace(calibration, caveats=list(dict.fromkeys([*calibration.caveats, CAVEAT])))
     hashes = [*card.trained_hashes, *fresh]
-    new_card = replace(
-        card, taxonomy=merged, calibration=calibration, trained_hashes=hashes, data_fingerprint="several"
-    )
+    new_card = replace(card, taxonomy=merged, calibration=calibration, trained_hashes=hashes)
     save_network(network.cpu(), new_card, target)
     new_classes = list(merged.classes[len(card.taxonomy) :])
     return Enrolment(target, new_classes, len(rows), len(index) - len(rows), len(whole) - len(index), whole.warnings)

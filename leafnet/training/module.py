@@ -29,6 +29,7 @@ from leafnet.progress import progress
 from leafnet.taxonomy import Taxonomy
 from leafnet.training.evaluation import Evaluation, Keep
 from leafnet.training.frozen import CrossValidation, FrozenPrototypes, fit_frozen
+from leafnet.training.hardware import fuse_sgd
 from leafnet.training.metrics import RankAccuracy, RankRule, loggable
 from leafnet.training.shards import Shard
 
@@ -193,9 +194,8 @@ class LeafClassifier(LightningModule):
             scheduler = self.make_scheduler(optimizer) if self.make_scheduler else None
         except (ValueError, TypeError) as error:
             raise LeafnetError(f"Check the options of --model.optimizer and --model.scheduler: {error}") from error
-        for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD and self.device.type == "cpu" else ():
-            if group["fused"] is None and not group["foreach"]:
-                group["fused"] = True  # One pass over the weights instead of four. A GPU batches them by default.
+        if self.device.type == "cpu" and self.trainer.limit_train_batches:
+            fuse_sgd(optimizer)
         if scheduler is None:
             return optimizer
         config: dict[str, Any] = {"scheduler": scheduler, "interval": self.scheduler_interval}
@@ -217,7 +217,7 @@ class LeafClassifier(LightningModule):
         if isinstance(data, LeafDataModule):
             hashes = (data.store.hashes[row] for row in data.rows("train"))
             card.trained_hashes = list(dict.fromkeys([*card.trained_hashes, *hashes]))
-            card.data_fingerprint = data.fingerprint if card.data_fingerprint in ("", data.fingerprint) else "several"
+            card.data_fingerprint = data.fingerprint
         if isinstance(self.network, PrototypeNetwork):
             views = self.frozen.views if self.frozen else self.network.views
             self.cross_validation = fit_frozen(self.network, card, data, views, self.rank_rule)

@@ -31,6 +31,7 @@ def write_results(trainer: Trainer, model: LeafClassifier, data: Any, run: RunFo
         trainer.test(model, datamodule=data, verbose=False)
         assert model.evaluation is not None
         results["test"], tables[run.predictions] = with_intervals(model.evaluation.results), model.evaluation.rows()
+        results["test"]["left_out"] = data.left_out if is_ours else 0
     if model.cross_validation:
         results["cross_validation"] = with_intervals(model.cross_validation.results)
         tables[run.cross_validation] = model.cross_validation.rows
