@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from leafnet.errors import LeafnetError, some
 from leafnet.files import write_text
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 SUFFIXES = (".csv", ".tsv", *WORKBOOKS)
 TITLE_ROWS = 30
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -121,16 +121,21 @@ def _sheets(path: Path) -> Iterator[NumberedRows]:
 
     try:
         with CalamineWorkbook.from_path(path) as book:
-            sheets = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names]
+            sheets = [book.get_sheet_by_name(name, load_merged_cells=True) for name in book.sheet_names]
     except CalamineError as error:
         raise LeafnetError(f"{path} is not a readable workbook ({error}). Save it again, or as CSV.") from error
     for sheet in sheets:
-        yield enumerate(([text(cell) for cell in row] for row in sheet), start=1)
+        rows: list[Any] = sheet.to_python(skip_empty_area=False)
+        # A plant's name merged down its rows belongs to each of them.
+        for (top, column), (bottom, _) in sheet.merged_cell_ranges:
+            for row in rows[top + 1 : bottom + 1]:
+                row[column : column + 1] = rows[top][column : column + 1]
+        yield enumerate(([text(cell) for cell in row] for row in rows), start=1)
 
 
-def csv_text(rows: Sequence[Mapping[str, Any]], columns: Iterable[str] | None = None) -> str:
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe, which `read_csv` takes off."""
-    names = list(columns or dict.fromkeys(name for row in rows for name in row))
+    names = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
     writer = csv.writer(text)
     for cells in itertools.chain([names], ([row.get(name) for name in names] for row in rows)):

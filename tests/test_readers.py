@@ -99,6 +99,16 @@ def test_xlsx():
     assert [row[1] for row in read(".", path_column="file", levels="clone")] == ["001", "7", "NA"]
 
 
+def test_a_merged_cell_counts_on_each_of_its_rows():
+    book = openpyxl.Workbook()
+    for row in (["path", "label", "group"], ["a.png", "Gamay", "vine 1"], ["b.png"], ["c.png", None, "vine 2"]):
+        book.active.append(row)
+    for merged in ("B2:B4", "C2:C3"):
+        book.active.merge_cells(merged)
+    book.save("labels.xlsx")
+    assert read_collection(Path()).groups == ["vine 1", "vine 1", "vine 2"]
+
+
 def test_a_path_is_found_in_either_unicode_form():
     on_disk = unicodedata.normalize("NFD", "é.png")
     touch(on_disk)

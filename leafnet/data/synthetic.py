@@ -19,7 +19,7 @@ def draw_leaf(family: int, genus: int, species: int, random: np.random.Generator
     angle = np.linspace(-np.pi, np.pi, 720)
     lobes = (0, 5 + 2 * genus, 0)[family]
     radius = 1 - (0.3 * np.abs(np.sin(lobes * angle / 2)) if lobes else 0 * angle)
-    teeth, depth = ((44, 0.06), (22, 0.07), (30, 0.01))[species]
+    teeth, depth = ((44.0, 0.06), (22.0, 0.07), (30.0, 0.01))[species]
     teeth, depth = teeth * random.uniform(0.8, 1.2), depth * random.uniform(0.4, 1.2)
     radius -= depth * (teeth * np.abs(angle) / (2 * np.pi) % 1)
     width = ((0.62, 0.8), (0.95, 1.0), (0.3, 0.4))[family][genus] * random.uniform(0.88, 1.12)

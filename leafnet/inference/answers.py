@@ -83,7 +83,7 @@ def answer_rows(
 
 def _best(probabilities: np.ndarray, count: int) -> list[int]:
     """The most probable places, best first; never one that was ruled out."""
-    count = min(count, np.count_nonzero(probabilities))
+    count = min(count, int(np.count_nonzero(probabilities)))
     places = np.sort(np.argpartition(-probabilities, count - 1)[:count])
     return places[np.argsort(-probabilities[places], kind="stable")].tolist()
 

@@ -56,9 +56,9 @@ class Backbone(nn.Module):
 
     def _timm(self, pretrained: bool) -> tuple[nn.Module, tuple[float, ...], tuple[float, ...]]:
         config = timm.get_pretrained_cfg(self.name)
-        size = {"img_size": self.image_size} if config and config.fixed_input_size else {}
+        size: dict[str, Any] = {"img_size": self.image_size} if config and config.fixed_input_size else {}
         try:
-            body = timm.create_model(self.name, pretrained=pretrained, num_classes=0, **size)
+            body: Any = timm.create_model(self.name, pretrained=pretrained, num_classes=0, **size)
         except (TypeError, AssertionError) as error:
             raise self._wrong_size(error) from error
         return body, body.pretrained_cfg["mean"], body.pretrained_cfg["std"]
@@ -132,7 +132,7 @@ class Backbone(nn.Module):
         depth = len(body.feature_info)
         # A convolutional network lists its stages; a plain transformer lists every block.
         chosen = [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)] if depth >= 8 else list(range(depth))[-4:]
-        options = {"indices": chosen, "intermediates_only": True}
+        options: dict[str, Any] = {"indices": chosen, "intermediates_only": True}
         if isinstance(body, timm.models.VisionTransformer) and body.num_prefix_tokens:
             found: Any = body.forward_intermediates(
                 self.normalise(images), norm=True, return_prefix_tokens=True, **options

@@ -167,7 +167,7 @@ def stage_features(
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     network = PrototypeNetwork(1, [(backbone, store.preprocessing.image_size)])
     network.backbones[0].load_weights(weights)
-    network.to(device, memory_format=torch.channels_last)
+    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     batches = progress(_loader(index, store, rows, device), "Extracting features", unit="batch")
     return list(torch.cat([network.pooled(images)[:, 0].cpu() for images, _ in batches]).split(network.widths, dim=1))
 
