@@ -1,4 +1,4 @@
-# The most accurate identifier for a few images a class: quick.yaml joined with DINOv2 at a larger size
+# Slower, and usually more accurate on photos: quick.yaml joined with DINOv2 at a larger size
 model:
   backbone: vit_small_patch14_dinov2.lvd142m
   frozen:

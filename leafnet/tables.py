@@ -138,7 +138,7 @@ def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
     writer = csv.writer(text)
-    for cells in itertools.chain([names], ([row.get(name) for name in names] for row in rows)):
+    for cells in itertools.chain[Sequence[Any]]([names], ([row.get(name) for name in names] for row in rows)):
         writer.writerow(f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in cells)
     return text.getvalue()
 
