@@ -39,7 +39,6 @@ NOISE = (
     ".*smaller than the logging interval.*",
     ".*in eval mode at the start of training.*",
     ".*does not have many workers.*",
-    r".*sync_dist=True.*",
     r".*LeafSpec.* is deprecated.*",
     ".*it is recommended to use `Trainer.devices=1.*",
     ".*that ended before the epoch ended.*",

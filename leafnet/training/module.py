@@ -311,7 +311,7 @@ class LeafClassifier(LightningModule):
     def record(self, values: dict[str, float], monitorable: bool = True) -> None:
         """Log now. Lightning would log after the checkpoint, and a kill between the two would lose the row."""
         for name, value in values.items() if monitorable else ():
-            self.log(name, value, logger=False, prog_bar=name in ("train/loss", "val/accuracy"))
+            self.log(name, value, logger=False, sync_dist=True, prog_bar=name in ("train/loss", "val/accuracy"))
         for logger in self.loggers:
             logger.log_metrics({"epoch": self.current_epoch, **values}, self.global_step)
 
