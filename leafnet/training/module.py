@@ -1,6 +1,7 @@
 """The one LightningModule."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -310,8 +311,10 @@ class LeafClassifier(LightningModule):
 
     def record(self, values: dict[str, float], monitorable: bool = True) -> None:
         """Log now. Lightning would log after the checkpoint, and a kill between the two would lose the row."""
+        # The values are already those of all processes. Syncing again would hang: only the first draws the bar.
+        warnings.filterwarnings("ignore", r"It is recommended to use `self.log\('(train|val|test|bank)/")
         for name, value in values.items() if monitorable else ():
-            self.log(name, value, logger=False, sync_dist=True, prog_bar=name in ("train/loss", "val/accuracy"))
+            self.log(name, value, logger=False, prog_bar=name in ("train/loss", "val/accuracy"))
         for logger in self.loggers:
             logger.log_metrics({"epoch": self.current_epoch, **values}, self.global_step)
 
