@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
 from leafnet.cli.printing import markdown_table
 
@@ -32,6 +36,26 @@ def fit(run, *arguments):
     if not (run / "results.json").exists():
         subprocess.run(leafnet("fit", *arguments, "--run_dir", run), check=True, stdout=sys.stderr)
     return json.loads((run / "results.json").read_text(encoding="utf-8"))
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_gb: float
+
+
+def gigabytes(usage):
+    return usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6 / 1.024)
+
+
+def measure(command):
+    """The wall time and peak memory of a whole process. Linux and macOS only."""
+    with tempfile.TemporaryFile() as output:
+        started = time.perf_counter()
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=output, stderr=output).pid, 0)
+        cost = Cost(time.perf_counter() - started, gigabytes(usage))
+        output.seek(0)
+        assert status == 0, output.read().decode()
+    return cost
 
 
 def fresh(function, *arguments):

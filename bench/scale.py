@@ -1,4 +1,4 @@
-"""Full-size benchmarks without their images: indexing, the cost of a step's extras, and 10,000-class prototypes.
+"""Full-size benchmarks without their images: indexing, and 10,000-class prototypes.
 
 Empty files stand in for images. Each figure is taken in a fresh process. Linux and macOS only.
 """
@@ -6,19 +6,18 @@ Empty files stand in for images. Each figure is taken in a fresh process. Linux 
 import csv
 import os
 import resource
-import sys
 import time
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from common import fresh, parser_for, show
+from common import fresh, gigabytes, parser_for, show
 
 import leafnet
 
 
 def peak_gb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6 / 1.024)
+    return gigabytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def time_index(name, root, options=None):
@@ -129,50 +128,17 @@ def plantclef2024(options):
     yield {"what": "PlantCLEF 2024", **fresh(time_index, "PlantCLEF2024", root)}
 
 
-def time_step():
-    import torch
-
-    from leafnet.nn.network import build_network
-
-    tree = leafnet.Taxonomy(
-        ["family", "genus", "species"], [(f"f{c % 2991 % 341}", f"g{c % 2991}", f"s{c}") for c in range(10_000)]
-    )
-    network = build_network(10_000, "linear", backbone="resnet50.tv_in1k", image_size=224)
-    criterion, metric = leafnet.TaxonomicLoss(tree, base=leafnet.PELLoss()), leafnet.RankAccuracy(tree)
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9, fused=True)
-    images, labels, times = torch.rand(32, 3, 224, 224), torch.randint(10_000, (32,)), []
-    for _ in range(4):
-        started = time.perf_counter()
-        logits, features = network(images)
-        forward = time.perf_counter()
-        leaf = logits.detach().requires_grad_()
-        criterion(leaf, labels, features=features, bank=network.bank).backward()
-        network.bank.update(features, labels)
-        metric.update(logits, labels)
-        extras = time.perf_counter() - forward
-        logits.backward(leaf.grad)
-        optimizer.step()
-        optimizer.zero_grad()
-        times.append((extras, time.perf_counter() - started))
-    extras, step = np.median(times[1:], axis=0)
-    return {"seconds": f"{extras:.3f}", "found": f"{extras / step:.1%} of a {step:.1f} s step"}
-
-
-def step(options):
-    yield {"what": "PEL, taxonomic loss, bank and metrics at 10,000 classes", **fresh(time_step)}
-
-
 def time_prototypes():
     import torch
 
     from leafnet.data.splits import make_folds
     from leafnet.nn.search import PrototypeSearch
 
-    widths = [width for width in (96, 192, 384, 768) for _ in range(3)]  # quick.yaml's blocks
+    widths = [width for width in (96, 192, 384, 768) for _ in range(3)] + [384] * 4  # quick.yaml's blocks
     labels, started = np.arange(250_000) % 10_000, time.perf_counter()
     folds, _ = make_folds(labels, [""] * len(labels), list(map(str, range(len(labels)))), 3, 0)
-    search = PrototypeSearch(10_000, widths, [1, 2, 4], labels, folds)
-    means, noise = 0.1 * torch.randn(10_000, sum(widths)), torch.randn(4096, 4, sum(widths))
+    search = PrototypeSearch(10_000, widths, [1, 2], labels, folds)
+    means, noise = 0.1 * torch.randn(10_000, sum(widths)), torch.randn(4096, 2, sum(widths))
     for rows in torch.arange(len(labels)).split(256):
         drawn = (noise[torch.randint(4096, (len(rows),))] + noise[torch.randint(4096, (len(rows),))]) / 2
         search.add(means[labels[rows], None] + drawn, rows.tolist())
@@ -187,7 +153,7 @@ def prototypes(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (ufg, plantclef2017, plantclef2024, step, prototypes)}
+    parts = {part.__name__: part for part in (ufg, plantclef2017, plantclef2024, prototypes)}
     parser = parser_for(__doc__, data=False)
     parser.add_argument("formats", type=Path, help="the folder of ufg/ and plantclef2017_files_per_class.csv")
     parser.add_argument("--only", nargs="+", default=parts, choices=parts)

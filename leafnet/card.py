@@ -9,12 +9,12 @@ from leafnet.errors import LeafnetError
 from leafnet.images import Preprocessing
 from leafnet.taxonomy import Taxonomy
 
-FORMAT = 1
+FORMAT = 2
 
 
 def check_format(found: object, what: object) -> None:
-    if found != FORMAT:
-        raise LeafnetError(f"{what} has format {found}, and this leafnet reads format {FORMAT}. Upgrade leafnet.")
+    if found not in range(1, FORMAT + 1):
+        raise LeafnetError(f"{what} has format {found}, and this leafnet reads formats 1 to {FORMAT}. Upgrade leafnet.")
 
 
 @dataclass
@@ -48,7 +48,9 @@ class ModelCard:
     @classmethod
     def from_json(cls, text: str | bytes, source: object = "The model") -> "ModelCard":
         fields = json.loads(text)
-        check_format(fields.pop("format", None), source)
+        check_format(version := fields.pop("format", None), source)
+        if version == 1 and fields["network"]["kind"] == "prototypes":
+            fields["network"]["class_tokens"] = False
         return cls(
             taxonomy=Taxonomy(**fields.pop("taxonomy")),
             preprocessing=Preprocessing(**fields.pop("preprocessing")),

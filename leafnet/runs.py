@@ -73,10 +73,13 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         text = self.config.read_text(encoding="utf-8")
         try:
-            check_format(int(text.splitlines()[0].removeprefix(HEADER)), self.path)
-            return yaml.safe_load(text)
+            check_format(version := int(text.splitlines()[0].removeprefix(HEADER)), self.path)
+            config = yaml.safe_load(text)
         except (ValueError, yaml.YAMLError) as error:
             raise LeafnetError(f"{self.config} is damaged ({error}). Undo any edit to it.") from error
+        if version == 1 and (frozen := config["model"].get("frozen")):
+            frozen.update(class_tokens=False, view_budget=None)
+        return config
 
     def write_results(self, results: dict[str, Any]) -> None:
         write_json(self.results, {"format": FORMAT, **results})
@@ -107,7 +110,7 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 # Where and how fast a run goes, as opposed to which experiment it is.
 INCIDENTAL = (
-    *("run_dir", "ckpt_path", "data.cache_gb", "data.num_workers", "data.download"),
+    *("run_dir", "ckpt_path", "model.compile", "data.cache_gb", "data.num_workers", "data.download"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.logger", "trainer.enable_progress_bar"),
 )

@@ -11,6 +11,7 @@ from leafnet.data.synthetic import draw_leaves
 
 TINY = "--model.backbone test_convnext --model.pretrained false --data.image_size 32 --trainer.accelerator cpu"
 TINY += " --trainer.precision 32 --trainer.enable_progress_bar false"
+TINY_FROZEN = f"{TINY} --model.frozen.extra_backbones [test_vit]"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -90,5 +91,5 @@ def pel_run(leaves, tmp_path_factory):
 @pytest.fixture(scope="session")
 def quick_run(leaves, tmp_path_factory):
     folder = tmp_path_factory.mktemp("quick") / "run"
-    run("fit --config quick.yaml", TINY, "--data.image_size 64 --data.root", leaves, "--run_dir", folder)
+    run("fit --config quick.yaml", TINY_FROZEN, "--data.image_size 64 --data.root", leaves, "--run_dir", folder)
     return folder

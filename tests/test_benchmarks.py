@@ -15,7 +15,7 @@ import miniatures
 import numpy as np
 import pytest
 import yaml
-from conftest import TINY, run, words
+from conftest import TINY, TINY_FROZEN, run, words
 
 import leafnet
 from leafnet import LeafnetError
@@ -42,8 +42,8 @@ def settings(arguments):
 @pytest.mark.parametrize("recipe", [name for name in shipped() if name != "wandb.yaml"])
 def test_a_recipe_fits_tests_and_reloads(recipe, data, leaves):
     root = data if recipe in BENCHMARK_RECIPES else leaves
-    extra = "--model.frozen.extra_backbones [test_vit]" if recipe == "best.yaml" else ""
-    run("fit --config", recipe, TINY, extra, "--trainer.max_epochs 1 --run_dir run --data.root", root)
+    tiny = TINY_FROZEN if recipe in ("quick.yaml", "best.yaml") else TINY
+    run("fit --config", recipe, tiny, "--trainer.max_epochs 1 --run_dir run --data.root", root)
     run("test run --output again")
     results = json.loads(Path("run/results.json").read_text())
     assert read_csv(Path("again/predictions.csv")) == read_csv(Path("run/predictions.csv"))
@@ -53,7 +53,7 @@ def test_a_recipe_fits_tests_and_reloads(recipe, data, leaves):
 
 @pytest.mark.parametrize("benchmark", [name for name in leafnet.data.benchmarks.__all__ if name != "Benchmark"])
 def test_frozen_recipes_run_on_a_benchmark(benchmark, data):
-    run("fit --config quick.yaml", TINY, "--data", benchmark, "--run_dir run --data.root", data)
+    run("fit --config quick.yaml", TINY_FROZEN, "--data", benchmark, "--run_dir run --data.root", data)
     config = flatten(yaml.safe_load(Path("run/config.yaml").read_text()))
     assert config["data.framing"] == "pad" and json.loads(Path("run/results.json").read_text())["test"]["count"] >= 3
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import plugins
 import pytest
-from conftest import TINY, in_new_process, run, state_of, words
+from conftest import TINY, TINY_FROZEN, in_new_process, run, state_of, words
 from torch.testing import assert_close
 
 from leafnet.tables import read_csv, write_csv
@@ -63,7 +63,7 @@ def test_two_torchrun_nodes_equal_one_process(odd_table):
 
 
 def test_frozen_prototypes_under_ddp(odd_table):
-    command = "fit --config quick.yaml", TINY, odd_table
+    command = "fit --config quick.yaml", TINY_FROZEN, odd_table
     run(*command, "--run_dir one")
     in_new_process(*command, "--trainer.devices 2 --run_dir two")
     assert_same_run("one", "two", tolerance=0.05)

@@ -7,19 +7,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, run
+from conftest import TINY_FROZEN, run
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from leafnet import Identifier
+from leafnet import FrozenPrototypes, Identifier
 from leafnet.data.splits import make_folds
+from leafnet.nn.network import PrototypeNetwork
 from leafnet.nn.search import PrototypeSearch
 from leafnet.nn.whitening import ClassSums
 from leafnet.tables import read_csv
 
-QUICK = f"fit --config quick.yaml {TINY} --run_dir run --data.root"
+QUICK = f"fit --config quick.yaml {TINY_FROZEN} --run_dir run --data.root"
 
 
 def search(features, labels, widths, views=(1,)):
@@ -114,3 +115,20 @@ def test_a_val_split_is_scored_and_everything_can_be_refitted(leaves):
     assert fitted["val"]["accuracy"] == validated["val"]["accuracy"] and validated["val"]["count"] == 18
     run(QUICK, leaves, "--data.train_on_all true --run_dir all")
     assert len(Identifier("all").card.trained_hashes) == 108
+
+
+def test_a_transformer_can_be_described_by_its_class_tokens_alone():
+    images = torch.rand(2, 3, 32, 32)
+    network = PrototypeNetwork(2, [("test_convnext", 32), ("test_vit", 32)], class_tokens=True)
+    convolutional, transformer = network.backbones
+    alone = PrototypeNetwork(2, [(convolutional.name, 32)]).widths
+    assert network.widths == alone + [transformer.body.embed_dim] * 4
+    assert_close(network.blocks(images)[-1], transformer(images))
+
+
+@pytest.mark.parametrize(
+    ("views", "budget", "images", "expected"),
+    [(4, 800, 200, 4), (4, 800, 201, 2), (8, 800, 150, 4), (8, 800, 10**6, 2), (1, 800, 10**6, 1), (8, None, 10**6, 8)],
+)
+def test_many_images_get_fewer_views(views, budget, images, expected):
+    assert FrozenPrototypes(views, view_budget=budget).views_for(images) == expected

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, in_new_process, run, state_of
+from conftest import TINY_FROZEN, in_new_process, run, state_of
 from PIL import Image
 
 from leafnet import Identifier, LeafnetError, Preprocessing, Taxonomy, enroll, export
@@ -122,8 +122,8 @@ def test_enrolling_gives_the_class_means_of_fitting_everything(quick_run, leaves
     later = [row for row in rows if row["genus"] == "Lobia" or row["path"].endswith("_2.png")]
     write_csv(Path("first.csv"), [row for row in rows if row not in later])
     write_csv(Path("later.csv"), [*later, rows[0]])
-    run("fit --config quick.yaml", TINY, "--model.frozen.views 1 --data.root first.csv --run_dir first")
-    run("fit --config quick.yaml", TINY, "--model.frozen.views 1 --run_dir all --data.root", leaves)
+    run("fit --config quick.yaml", TINY_FROZEN, "--model.frozen.views 1 --data.root first.csv --run_dir first")
+    run("fit --config quick.yaml", TINY_FROZEN, "--model.frozen.views 1 --run_dir all --data.root", leaves)
     done = enroll("first", "later.csv", "new")
     assert (len(done.new_classes), done.added, done.repeated, done.held_out) == (3, 24, 1, 9)
     order = Identifier("all").taxonomy.positions(Identifier("new").taxonomy.classes)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from conftest import TINY, in_new_process, run
+from conftest import TINY, TINY_FROZEN, in_new_process, run
 from PIL import Image, ImageEnhance
 from scipy.stats import binomtest
 
@@ -33,7 +33,7 @@ def awkward_run(leaves, tmp_path_factory):
     rows = read_csv(leaves / "labels.csv")
     lines = [f"{leaves / row['path']},{AWKWARD.get(row['species'], row['species'])},{row['split']}" for row in rows]
     (folder / "labels.csv").write_text("\n".join(["path,label,split", *lines]), encoding="utf-8")
-    run("fit --config quick.yaml", TINY, "--data.root", folder, "--run_dir", folder / "run")
+    run("fit --config quick.yaml", TINY_FROZEN, "--data.root", folder, "--run_dir", folder / "run")
     run("report", folder / "run")
     return folder / "run"
 
@@ -209,7 +209,7 @@ def test_wandb_goes_offline_rather_than_wait(leaves, key):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         done = in_new_process(
             "fit --config quick.yaml --config wandb.yaml",
-            TINY,
+            TINY_FROZEN,
             "--run_dir run --data.root",
             leaves,
             WANDB_MODE="online",

@@ -47,6 +47,8 @@ def warp(images: Tensor, maps: Tensor, size: int) -> Tensor:
     # In bf16 the grid would be off by more than a pixel.
     with torch.autocast(images.device.type, enabled=False):
         steps = (torch.arange(size, device=images.device) * 2 + 1 - size) / images.shape[-1]
-        across, down, origin = maps[:, None, None].unbind(dim=-1)
-        grid = across * steps[:, None] + (down * steps[:, None, None] + origin)
-        return torch.nn.functional.grid_sample(images.float(), grid, align_corners=False).div_(255)
+        across, down, origin = maps[:, :, None, None].unbind(dim=-1)
+        # Built as two planes: with x and y as the last axis, the sums would not vectorise.
+        grid = (across * steps + (down * steps[:, None] + origin)).permute(0, 2, 3, 1)
+        planes = images.to(torch.float32, memory_format=torch.contiguous_format)
+        return torch.nn.functional.grid_sample(planes, grid, align_corners=False).div_(255)

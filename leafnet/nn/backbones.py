@@ -93,7 +93,8 @@ class Backbone(nn.Module):
         except Exception as error:  # The hub clients raise many types.
             raise LeafnetError(
                 f"The pretrained weights of {self.name} could not be fetched ({str(error).splitlines()[0]}). Connect "
-                "once, and they are kept; or give a local file with --model.weights."
+                "once, and they are kept; or give a local file with --model.weights. That serves --model.backbone "
+                "alone: leave out a frozen recipe's others with --model.frozen.extra_backbones []."
             ) from error
 
     def _file_weights(self, file: Path) -> dict[str, Tensor]:
@@ -124,11 +125,11 @@ class Backbone(nn.Module):
         finally:
             self.train(was_training)
 
-    def stages(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
-        """Four `[batch, channels, height, width]` maps from shallow to deep, and a transformer's class token."""
+    def stages(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Four `[batch, channels, height, width]` maps from shallow to deep, and a transformer's class tokens."""
         body: Any = self.body
         if not hasattr(body, "forward_intermediates"):
-            return [self(images)[:, :, None, None]], None
+            return [self(images)[:, :, None, None]], []
         depth = len(body.feature_info)
         # A convolutional network lists its stages; a plain transformer lists every block.
         chosen = [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)] if depth >= 8 else list(range(depth))[-4:]
@@ -137,5 +138,5 @@ class Backbone(nn.Module):
             found: Any = body.forward_intermediates(
                 self.normalise(images), norm=True, return_prefix_tokens=True, **options
             )
-            return [patches for patches, _ in found], found[-1][1][:, 0]
-        return body.forward_intermediates(self.normalise(images), **options), None
+            return [patches for patches, _ in found], [prefix[:, 0] for _, prefix in found]
+        return body.forward_intermediates(self.normalise(images), **options), []

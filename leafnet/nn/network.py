@@ -67,6 +67,7 @@ class PrototypeNetwork(nn.Module):
         backbones: Each backbone's name, with the size that images are scaled to for it.
         views: How many of the eight symmetries are averaged.
         widths: The blocks' widths. By default they are measured.
+        class_tokens: Take a transformer's class token at four depths, instead of its patches and last class token.
     """
 
     block_weights: Tensor
@@ -74,11 +75,16 @@ class PrototypeNetwork(nn.Module):
     class_counts: Tensor
 
     def __init__(
-        self, classes: int, backbones: Sequence[tuple[str, int]], views: int = 1, widths: list[int] | None = None
+        self,
+        classes: int,
+        backbones: Sequence[tuple[str, int]],
+        views: int = 1,
+        widths: list[int] | None = None,
+        class_tokens: bool = False,
     ) -> None:
         super().__init__()
         self.backbones: Any = nn.ModuleList(Backbone(name, size) for name, size in backbones).eval()
-        self.views = views
+        self.views, self.class_tokens = views, class_tokens
         self.widths = widths or self._measure_widths()
         self.width = sum(self.widths)
         self.whitenings: Any = nn.ModuleList(Whitening(width) for width in self.widths)
@@ -94,7 +100,13 @@ class PrototypeNetwork(nn.Module):
 
     def spec(self) -> dict[str, Any]:
         backbones = [[backbone.name, backbone.image_size] for backbone in self.backbones]
-        return {"kind": "prototypes", "backbones": backbones, "views": self.views, "widths": self.widths}
+        return {
+            "kind": "prototypes",
+            "backbones": backbones,
+            "views": self.views,
+            "widths": self.widths,
+            "class_tokens": self.class_tokens,
+        }
 
     def train(self, mode: bool = True) -> "PrototypeNetwork":
         """Always in evaluation mode: frozen weights alone would leave BatchNorm's statistics moving."""
@@ -107,8 +119,9 @@ class PrototypeNetwork(nn.Module):
         for backbone in self.backbones:
             size = backbone.image_size
             scaled = images if size == images.shape[-1] else interpolate(images, size, mode="bilinear", antialias=True)
-            maps, token = backbone.stages(scaled)
-            found += maps if token is None else [*maps, token[:, :, None, None]]
+            maps, tokens = backbone.stages(scaled)
+            tokens = [token[:, :, None, None] for token in tokens]
+            found += tokens if tokens and self.class_tokens else maps + tokens[-1:]
         return found
 
     def blocks(self, images: Tensor) -> list[Tensor]:

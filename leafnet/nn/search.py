@@ -22,6 +22,7 @@ from leafnet.progress import progress
 SHRINKAGES = [1.0, 0.1, 0.01, 10.0]
 MAX_SAMPLE, MAX_SCORES = 4000, 6_000_000
 USUAL_SCALE = 25.0
+EVEN_SHARES_PRIOR = 8.0
 
 
 @dataclass
@@ -146,7 +147,8 @@ def _is_clearly_lower(losses: Tensor, incumbent: Tensor) -> bool:
 def fit_weights(cosines: Tensor, labels: Tensor) -> Tensor:
     """Positive `[blocks]` weights of greatest likelihood for `logits = cosines @ weights`.
 
-    A prior holds them together, and their sum near the usual, so that a few images cannot pull them far.
+    A prior holds their sum near the usual, and their shares near even, so that a few images cannot pull them far. It is
+    the divergence from even shares, which lets a useless block fall to nothing at a bounded cost.
     """
     blocks = cosines.shape[2]
     usual = math.log(USUAL_SCALE / blocks)
@@ -158,7 +160,11 @@ def fit_weights(cosines: Tensor, labels: Tensor) -> Tensor:
 
         def cost() -> Tensor:
             optimizer.zero_grad()
-            prior = (logs - logs.mean()).square().sum() / 2 + (logs.mean() - usual).square() / 2
+            shares = logs.log_softmax(dim=0)
+            unevenness = (shares.exp() * (shares + math.log(blocks))).sum()
+            scale = logs.logsumexp(dim=0) - math.log(USUAL_SCALE)
+            # The last term keeps the logs finite.
+            prior = EVEN_SHARES_PRIOR * unevenness + scale.square() / 2 + (logs - logs.mean()).square().sum() / 50
             value = cross_entropy(cosines @ logs.exp(), labels) + prior / len(labels)
             value.backward()
             return value

@@ -1,5 +1,6 @@
 """What writes the run folder while Lightning trains."""
 
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from leafnet.errors import LeafnetError, some
 from leafnet.nn.checkpoint import read_checkpoint, write_checkpoint
 from leafnet.runs import RunFolder
 from leafnet.tables import read_csv, write_csv
+
+SAVING_SHARE = 0.05
 
 
 class AtomicCheckpoints(TorchCheckpointIO):
@@ -68,11 +71,14 @@ class MetricsTable(Logger):
 
 
 class RunRecorder(Checkpoint):
-    """Says how the data was read, stores the config and the split, and saves last.ckpt after every epoch."""
+    """Says how the data was read, stores the config and the split, and saves last.ckpt.
+
+    It saves after every epoch, unless epochs are so short that saving would take over a twentieth of the time.
+    """
 
     def __init__(self, run: RunFolder, config: str) -> None:
         self.run, self.config = run, config
-        self.has_saved = False
+        self.next_save = -math.inf
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         data = getattr(trainer, "datamodule", None)
@@ -97,12 +103,13 @@ class RunRecorder(Checkpoint):
             write_csv(self.run.split, split)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        trainer.save_checkpoint(self.run.checkpoint)
-        self.has_saved = True
+        started = time.monotonic()
+        if trainer.strategy.broadcast(started >= self.next_save):  # The first process's clock decides for all.
+            trainer.save_checkpoint(self.run.checkpoint)
+            self.next_save = started + (time.monotonic() - started) / SAVING_SHARE
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if not self.has_saved:  # Frozen prototypes take no epoch.
-            trainer.save_checkpoint(self.run.checkpoint)
+        trainer.save_checkpoint(self.run.checkpoint)
 
 
 class PrototypeDrift(Callback):

@@ -27,10 +27,20 @@ class FrozenPrototypes:
         views: How many poses of each image are extracted: 4 is the quarter turns, and 8 adds their mirror images.
             Cross-validation may keep fewer.
         extra_backbones: More backbones to join, each as `name`, or `name@size` for a smaller input.
+        class_tokens: Describe a transformer by its class token at four depths, instead of by its pooled patches.
+        view_budget: Halve the views, down to 2, while training images times views come to more than this.
     """
 
     views: Literal[1, 2, 4, 8] = 4
     extra_backbones: list[str] = field(default_factory=list)
+    class_tokens: bool = False
+    view_budget: int | None = None
+
+    def views_for(self, images: int) -> int:
+        views: int = self.views
+        while views > 2 and self.view_budget is not None and images * views > self.view_budget:
+            views //= 2
+        return views
 
     def network_spec(self, backbone: str, image_size: int) -> dict[str, Any]:
         backbones = [(backbone, image_size)]
@@ -38,7 +48,7 @@ class FrozenPrototypes:
             if size and not size.isdecimal():
                 raise LeafnetError(f"'{name}@{size}' should be a backbone's name and a size, as in resnet18@224.")
             backbones.append((name, min(int(size or image_size), image_size)))
-        return {"kind": "prototypes", "backbones": backbones, "views": self.views}
+        return {"kind": "prototypes", "backbones": backbones, "views": self.views, "class_tokens": self.class_tokens}
 
 
 @dataclass

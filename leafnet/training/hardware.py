@@ -18,7 +18,7 @@ def has_fast_bf16(accelerator: str) -> bool:
 
 
 def fuse_sgd(optimizer: torch.optim.Optimizer) -> None:
-    """Have SGD pass over the weights once instead of four times, unless the user chose a kernel. For the CPU."""
+    """Have SGD pass over the weights once instead of four times, unless the user chose a kernel."""
     for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else ():
         if group["fused"] is None and group["foreach"] is None and not group["dampening"]:
             group["fused"] = True

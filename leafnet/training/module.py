@@ -28,6 +28,7 @@ from leafnet.nn.network import Network, PrototypeNetwork, build_network
 from leafnet.nn.prototypes import PrototypeBank
 from leafnet.progress import progress
 from leafnet.taxonomy import Taxonomy
+from leafnet.training.compilation import CompiledPass, can_replay_graphs, pays_to_compile
 from leafnet.training.evaluation import Evaluation, Keep
 from leafnet.training.frozen import CrossValidation, FrozenPrototypes, fit_frozen
 from leafnet.training.hardware import fuse_sgd
@@ -58,6 +59,7 @@ class LeafClassifier(LightningModule):
         bank_old_weight: The share of the old prototype that each update of the bank keeps.
         rank_rule: A coarser rank's answer is the top class's `ancestor`, or the taxon with the greatest `sum`.
         frozen: Take no gradient step, and classify by whitened prototypes.
+        compile: Train through `torch.compile`. By default, only a run that is long enough to repay it.
     """
 
     network: Network
@@ -76,6 +78,7 @@ class LeafClassifier(LightningModule):
         bank_old_weight: float = 0.9,
         rank_rule: RankRule = "ancestor",
         frozen: FrozenPrototypes | None = None,
+        compile: bool | None = None,
     ) -> None:
         super().__init__()
         check_backbone_name(backbone)
@@ -85,6 +88,8 @@ class LeafClassifier(LightningModule):
         self.criterion = nn.CrossEntropyLoss() if criterion is None else criterion
         self.make_optimizer, self.make_scheduler, self.scheduler_interval = optimizer, scheduler, scheduler_interval
         self.bank_old_weight, self.rank_rule, self.frozen = bank_old_weight, rank_rule, frozen
+        self.wants_compiling = compile
+        self._compiled: CompiledPass | None = None
         # Plain values only, or the checkpoint could not be loaded weights-only.
         self.save_hyperparameters({"backbone": backbone, "bank_old_weight": bank_old_weight, "rank_rule": rank_rule})
         self.card: ModelCard | None = None
@@ -195,7 +200,7 @@ class LeafClassifier(LightningModule):
             scheduler = self.make_scheduler(optimizer) if self.make_scheduler else None
         except (ValueError, TypeError) as error:
             raise LeafnetError(f"Check the options of --model.optimizer and --model.scheduler: {error}") from error
-        if self.device.type == "cpu" and self.trainer.limit_train_batches:
+        if self.device.type in ("cpu", "cuda") and self.trainer.limit_train_batches:
             fuse_sgd(optimizer)
         if scheduler is None:
             return optimizer
@@ -220,7 +225,7 @@ class LeafClassifier(LightningModule):
             card.trained_hashes = list(dict.fromkeys([*card.trained_hashes, *hashes]))
             card.data_fingerprint = data.fingerprint
         if isinstance(self.network, PrototypeNetwork):
-            views = self.frozen.views if self.frozen else self.network.views
+            views = self.frozen.views_for(len(data.rows("train"))) if self.frozen else self.network.views
             self.cross_validation = fit_frozen(self.network, card, data, views, self.rank_rule)
             if "val" in data.splits:
                 validated = self.evaluate("val", data.val_dataloader(), "scores")
@@ -262,14 +267,31 @@ class LeafClassifier(LightningModule):
     def on_train_start(self) -> None:
         self._banked_step = self.global_step
         self._unbanked.clear()
+        self._compiled, self._is_first_batch = None, True
         self._loss_sum, self._loss_count = torch.zeros((), device=self.device), 0
+
+    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
+        if self._is_first_batch and self._should_compile(batch[0]):
+            self.print("Compiling the network, which can take a few minutes. --model.compile false skips it.")
+            self._compiled = CompiledPass(self.network, can_replay_graphs(self.trainer))
+        self._is_first_batch = False
+
+    def _should_compile(self, images: Tensor) -> bool:
+        if self.wants_compiling is not None:
+            return self.wants_compiling
+        trainer = self.trainer
+        steps = trainer.estimated_stepping_batches * trainer.accumulate_grad_batches
+        return pays_to_compile(self.device.type, trainer.world_size, steps, images[:, 0].numel())
+
+    def teardown(self, stage: str) -> None:
+        self._compiled = None  # It cannot be pickled or copied.
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         images, labels = batch[:2]
-        logits, features = self.network(images)
+        logits, features = (self._compiled or self.network)(images)
         loss = call_criterion(self.criterion, logits, labels, features=features, bank=self.bank, taxonomy=self.taxonomy)
         if not self._unbanked or self._unbanked[-1][1] is not labels:  # L-BFGS takes one batch several times.
-            self._unbanked.append((features.detach(), labels))
+            self._unbanked.append((features.detach().clone(), labels))  # A CUDA graph reuses its outputs.
             self.train_accuracy.update(logits, labels)
             self._loss_sum += loss.detach()
             self._loss_count += 1

@@ -1,0 +1,78 @@
+"""What makes training quick must not change its result. Speed itself is measured in bench/."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from conftest import TINY, in_new_process, run, state_of
+from torch.testing import assert_close
+
+from leafnet.training.callbacks import RunRecorder
+from leafnet.training.compilation import pays_to_compile
+
+FIT = f"fit --config pel.yaml {TINY} --model.backbone test_resnet --trainer.max_epochs 1 --data.root"
+BENCH = Path(__file__).parent.parent / "bench"
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.filterwarnings("error:Training goes on uncompiled")
+def test_compiled_and_eager_checkpoints_are_the_same(leaves):
+    torch._dynamo.utils.counters.clear()
+    run(FIT, leaves, "--trainer.max_steps 3 --run_dir eager")
+    assert not torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    run(FIT, leaves, "--trainer.max_steps 3 --model.compile true --run_dir compiled")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert_close(state_of(Path("compiled")), state_of(Path("eager")), rtol=1e-3, atol=1e-4)
+
+
+def test_a_machine_with_no_compiler_still_trains(leaves):
+    run(FIT, leaves, "--run_dir eager")
+    missing = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("inductor").resolve())}
+    done = in_new_process(FIT, leaves, "--model.compile true --run_dir tried", **missing)
+    assert "uncompiled" in done.stderr and "Traceback" not in done.stderr
+    assert_close(state_of(Path("tried")), state_of(Path("eager")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("device", "processes", "epochs", "expected"),
+    [
+        ("cpu", 1, 120, True),
+        ("cuda", 1, 120, True),
+        ("cpu", 1, 2, False),
+        ("cuda", 1, 20, False),
+        ("cuda", 2, 120, False),
+        ("mps", 1, 120, False),
+    ],
+)
+def test_only_long_runs_are_compiled_by_default(device, processes, epochs, expected):
+    assert pays_to_compile(device, processes, steps=30 * epochs, pixels_a_step=8 * 448**2) == expected
+
+
+@pytest.mark.parametrize(("epoch_seconds", "saved_epochs"), [(60, list(range(12))), (4, [0, 5, 10])])
+def test_saving_takes_a_bounded_share_of_short_epochs(monkeypatch, epoch_seconds, saved_epochs):
+    clock, saved = SimpleNamespace(now=0), []
+
+    def save(file):
+        clock.now += 1
+        saved.append(epoch)
+
+    monkeypatch.setattr("leafnet.training.callbacks.time", SimpleNamespace(monotonic=lambda: clock.now))
+    trainer = SimpleNamespace(save_checkpoint=save, strategy=SimpleNamespace(broadcast=bool))
+    recorder = RunRecorder(SimpleNamespace(checkpoint=None), "")
+    for epoch in range(12):  # noqa: B007 - `save` reads it.
+        clock.now += epoch_seconds
+        recorder.on_train_epoch_end(trainer, None)
+    assert saved == saved_epochs
+    recorder.on_fit_end(trainer, None)
+    assert saved == [*saved_epochs, 11]
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu():
+    flags = "--backbones test_resnet --size 32 --images 8 --megapixels 0.01 --suffixes png --whole_run 2 --work work"
+    command = [sys.executable, BENCH / "training.py", *flags.split(), "--loops", "tuned", "ceiling", "leafnet"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert all(f"| {row} " in table for row in ("tuned", "ceiling", "leafnet", "10,000", "test_resnet, leafnet"))

@@ -1,0 +1,58 @@
+"""What earlier releases wrote still opens. An archive holds two runs, an export, their images and their answers."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+from conftest import run
+
+from leafnet import Identifier, LeafClassifier
+from leafnet.tables import read_csv
+
+ARCHIVES = sorted(Path(__file__).parent.glob("released/*.tar.xz"))
+
+
+@pytest.fixture(autouse=True, params=ARCHIVES, ids=lambda file: file.name)
+def unpacked(request, own_folder):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(filter="data")
+    # A run stores the whole path of its data, which the archive leaves out.
+    for file in [*Path().glob("*/config.yaml"), *Path().glob("*/results.json")]:
+        text = file.read_text().replace("root: leaves", f"root: {Path('leaves').resolve()}")
+        file.write_text(text.replace('"root": "leaves"', f'"root": {json.dumps(str(Path("leaves").resolve()))}'))
+
+
+def assert_answers_as_released(model, released):
+    expected = json.loads(Path("answers.json").read_text())[released]
+    found = [
+        [each.label, pytest.approx(each.confidence, abs=0.01), each.verdict] for each in Identifier(model)("leaves")
+    ]
+    assert expected == found
+
+
+@pytest.mark.parametrize("model", ["frozen", "trained", "frozen.onnx"])
+def test_a_model_gives_the_same_answers(model):
+    assert_answers_as_released(model, model)
+
+
+@pytest.mark.parametrize("name", ["frozen", "trained"])
+def test_a_run_is_scored_reported_reprinted_and_resumed(name, capsys):
+    labels = [row["label"] for row in read_csv(Path(name, "predictions.csv"))]
+    run("test", name, "--output scored")
+    assert [row["label"] for row in read_csv(Path("scored/predictions.csv"))] == labels
+    run("report", name)
+    run("compare frozen trained")
+    again = f"fit --config {name}/config.yaml --run_dir {name}"
+    run(again)
+    assert "already finished" in capsys.readouterr().out
+    Path(name, "results.json").unlink()
+    run(again, "--model.compile false")
+    assert "Resuming" in capsys.readouterr().out
+    assert [row["label"] for row in read_csv(Path(name, "predictions.csv"))] == labels
+    assert len(LeafClassifier.load_from_checkpoint(f"{name}/checkpoints/last.ckpt").taxonomy) == 5
+
+
+def test_a_frozen_model_takes_more_images():
+    run("enroll frozen leaves --output grown")
+    assert len(Identifier("grown").card.trained_hashes) == 30
