@@ -37,19 +37,10 @@ def test_a_machine_with_no_compiler_still_trains(leaves):
     assert_close(state_of(Path("tried")), state_of(Path("eager")), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("device", "processes", "epochs", "expected"),
-    [
-        ("cpu", 1, 120, True),
-        ("cuda", 1, 120, True),
-        ("cpu", 1, 2, False),
-        ("cuda", 1, 20, False),
-        ("cuda", 2, 120, False),
-        ("mps", 1, 120, False),
-    ],
-)
-def test_only_long_runs_are_compiled_by_default(device, processes, epochs, expected):
-    assert pays_to_compile(device, processes, steps=30 * epochs, pixels_a_step=8 * 448**2) == expected
+def test_only_long_runs_on_one_gpu_are_compiled_by_default():
+    cotton = 120 * 30
+    assert pays_to_compile("cuda", 1, cotton)
+    assert not any(pays_to_compile(*run) for run in [("cuda", 1, 300), ("cuda", 2, cotton), ("cpu", 1, cotton)])
 
 
 @pytest.mark.parametrize(("epoch_seconds", "saved_epochs"), [(60, list(range(12))), (4, [0, 5, 10])])

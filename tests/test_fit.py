@@ -259,6 +259,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(leaves):
     called = set()
     run(FIT, leaves, "--trainer.max_epochs 0 --run_dir run")
     model = LeafClassifier.load_from_checkpoint("run/checkpoints/last.ckpt", criterion=TaxonomicLoss(base=PELLoss()))
+    Trainer(max_epochs=0, enable_checkpointing=False, **QUIET).fit(model, LeafDataModule(leaves, image_size=32))
     model.on_train_start()
     batch = next(iter(LeafDataModule(leaves, image_size=32).train_dataloader()))
     with Watch():

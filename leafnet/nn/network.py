@@ -129,8 +129,11 @@ class PrototypeNetwork(nn.Module):
 
     def pooled(self, images: Tensor, views: int | None = None) -> Tensor:
         """`[batch, views, width]`: the joined blocks of each view, before whitening."""
-        each = [torch.cat(self.blocks(view_of(images, view)), dim=1) for view in range(views or self.views)]
-        return torch.stack(each, dim=1)
+        posed = [view_of(images, view) for view in range(views or self.views)]
+        # A CPU is quickest on small batches, but an exported graph would repeat the backbones for each one.
+        batches = [torch.cat(posed)] if torch.compiler.is_exporting() else posed
+        joined = torch.cat([torch.cat(self.blocks(batch), dim=1) for batch in batches])
+        return joined.unflatten(0, (len(posed), -1)).transpose(0, 1)
 
     def embed(self, pooled: Tensor) -> Tensor:
         """`[batch, width]` joined blocks to unit-length features."""

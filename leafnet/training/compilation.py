@@ -7,16 +7,16 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-# Compiling takes a minute or two. A CPU saves a share of the arithmetic, so pixels count; a GPU saves launches.
-CPU_PIXELS_FROM = 4000 * 448**2
-GPU_STEPS_FROM = 3000
+LONG_RUN_STEPS = 3000
 
 
-def pays_to_compile(device: str, processes: int, steps: float, pixels_a_step: int) -> bool:
-    """Judged on the whole run and never by the clock, so that a resumed run does the same arithmetic."""
-    if processes > 1:  # Synchronised BatchNorm would cut the graph at every layer.
-        return False
-    return steps >= GPU_STEPS_FROM if device == "cuda" else device == "cpu" and steps * pixels_a_step >= CPU_PIXELS_FROM
+def pays_to_compile(device: str, processes: int, steps: float) -> bool:
+    """Compiling takes minutes. It saves a GPU its launches, and has saved a CPU nothing.
+
+    With several processes, synchronised BatchNorm would cut the graph at every layer. `steps` are those of the whole
+    run, so that a resumed run does the same arithmetic.
+    """
+    return device == "cuda" and processes == 1 and steps >= LONG_RUN_STEPS
 
 
 def can_replay_graphs(trainer: Trainer) -> bool:

@@ -59,7 +59,7 @@ class LeafClassifier(LightningModule):
         bank_old_weight: The share of the old prototype that each update of the bank keeps.
         rank_rule: A coarser rank's answer is the top class's `ancestor`, or the taxon with the greatest `sum`.
         frozen: Take no gradient step, and classify by whitened prototypes.
-        compile: Train through `torch.compile`. By default, only a run that is long enough to repay it.
+        compile: Train through `torch.compile`. By default, only a long run on one CUDA device is.
     """
 
     network: Network
@@ -265,23 +265,19 @@ class LeafClassifier(LightningModule):
         torch.manual_seed(int(np.random.SeedSequence([global_seed(), epoch, self.global_rank]).generate_state(1)[0]))
 
     def on_train_start(self) -> None:
+        self._compile_if_wanted()
         self._banked_step = self.global_step
         self._unbanked.clear()
-        self._compiled, self._is_first_batch = None, True
         self._loss_sum, self._loss_count = torch.zeros((), device=self.device), 0
 
-    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
-        if self._is_first_batch and self._should_compile(batch[0]):
+    def _compile_if_wanted(self) -> None:
+        trainer, wanted = self.trainer, self.wants_compiling
+        if wanted is None:
+            steps = trainer.estimated_stepping_batches * trainer.accumulate_grad_batches
+            wanted = pays_to_compile(self.device.type, trainer.world_size, steps)
+        self._compiled = CompiledPass(self.network, can_replay_graphs(trainer)) if wanted else None
+        if wanted:
             self.print("Compiling the network, which can take a few minutes. --model.compile false skips it.")
-            self._compiled = CompiledPass(self.network, can_replay_graphs(self.trainer))
-        self._is_first_batch = False
-
-    def _should_compile(self, images: Tensor) -> bool:
-        if self.wants_compiling is not None:
-            return self.wants_compiling
-        trainer = self.trainer
-        steps = trainer.estimated_stepping_batches * trainer.accumulate_grad_batches
-        return pays_to_compile(self.device.type, trainer.world_size, steps, images[:, 0].numel())
 
     def teardown(self, stage: str) -> None:
         self._compiled = None  # It cannot be pickled or copied.
