@@ -1,4 +1,4 @@
-"""The accuracy table: leafnet's recipes and a linear probe on the three real sets. About two hours on two cores."""
+"""The accuracy table: leafnet's recipes and a linear probe on the three real sets. About 90 minutes."""
 
 import json
 import time

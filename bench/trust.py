@@ -1,10 +1,11 @@
 """Can quick.yaml's answers be trusted? Unknown classes, calibration, pooling, enrolment, export and wrong labels.
 
 Each set is fitted six times through the real commands. The backbone is frozen, so its features are remembered between
-the fits; the export check runs without that.
+the fits; the export check runs without that, on up to 200 test images.
 """
 
 import json
+import math
 import sys
 from collections import defaultdict
 from contextlib import contextmanager, redirect_stdout
@@ -146,9 +147,11 @@ class Study:
     def exported(self):
         if not (file := self.work / "model.onnx").exists():
             export(self.whole, file)
-        pairs = zip(self.predict(file), self.answers, strict=True)
+        spread = slice(None, None, math.ceil(len(self.test) / 200))
+        exported = Identifier(file).predict([row["path"] for row in self.test[spread]])
+        pairs = zip(exported, self.answers[spread], strict=True)
         same = sum((ours.label, ours.verdict) == (theirs.label, theirs.verdict) for ours, theirs in pairs)
-        return {"export gives the same label and verdict": f"{same} of {len(self.test)}"}
+        return {"export gives the same label and verdict": f"{same} of {len(exported)}"}
 
 
 def main():

@@ -6,6 +6,7 @@ model:
     class_tokens: true
     views: 4
     view_budget: 800
+    relighting: 0.05
 data:
   init_args:
     image_size: 448

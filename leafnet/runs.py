@@ -78,7 +78,7 @@ class RunFolder:
         except (ValueError, yaml.YAMLError) as error:
             raise LeafnetError(f"{self.config} is damaged ({error}). Undo any edit to it.") from error
         if version == 1 and (frozen := config["model"].get("frozen")):
-            frozen.update(class_tokens=False, view_budget=None)
+            frozen.update(class_tokens=False, view_budget=None, relighting=0.0)
         return config
 
     def write_results(self, results: dict[str, Any]) -> None:

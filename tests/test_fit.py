@@ -328,3 +328,9 @@ def test_a_backbone_can_be_unfrozen_part_way():
     )
     trainer.fit(LeafClassifier("test_resnet", pretrained=False), Noise())
     assert torch.equal(stems[0], stems[1]) and not torch.equal(stems[1], stems[2])
+
+
+def test_training_on_from_a_finished_run_equals_one_longer_run(pel_run, leaves):
+    run(FIT, leaves, "--trainer.max_epochs 3 --run_dir long")
+    run(FIT, leaves, "--trainer.max_epochs 3 --run_dir continued --ckpt_path", pel_run / "checkpoints/last.ckpt")
+    assert_close(state_of(Path("continued")), state_of(Path("long")), rtol=0, atol=0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY_FROZEN, run
+from conftest import TINY_FROZEN, run, state_of
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 from leafnet import FrozenPrototypes, Identifier
 from leafnet.data.splits import make_folds
+from leafnet.nn.augment import relight
 from leafnet.nn.network import PrototypeNetwork
 from leafnet.nn.search import PrototypeSearch
 from leafnet.nn.whitening import ClassSums
@@ -132,3 +133,38 @@ def test_a_transformer_can_be_described_by_its_class_tokens_alone():
 )
 def test_many_images_get_fewer_views(views, budget, images, expected):
     assert FrozenPrototypes(views, view_budget=budget).views_for(images) == expected
+
+
+def test_relighting_depends_on_the_seed_alone_and_keeps_the_picture():
+    images = torch.randint(40, 200, (3, 3, 8, 8), dtype=torch.uint8).repeat_interleave(4, 2).repeat_interleave(4, 3)
+    lit = relight(images, [5, 6, 7])
+    assert torch.equal(lit[1:2], relight(images[1:2], [6])) and not torch.equal(lit[:1], relight(images[:1], [6]))
+    assert lit.dtype == torch.uint8 and torch.corrcoef(torch.stack([lit[0], images[0]]).flatten(1).float())[0, 1] > 0.9
+
+
+def test_what_is_named_as_noise_no_longer_decides_the_class():
+    torch.manual_seed(0)
+    labels, light = np.arange(150) % 50, torch.eye(16)[:8]
+    shapes, sittings = torch.randn(50, 16) * (1 - light.sum(0)), torch.randn(50, 8) @ light
+    features = (shapes + sittings)[labels] + 0.2 * torch.randn(150, 16)
+    another_day = shapes + torch.randn(50, 8) @ light
+
+    def right(changes):
+        found = PrototypeSearch(50, [16], [1], labels, np.arange(150) // 50)
+        found.add(features[:, None], list(range(150)))
+        found.add_noise(changes, list(range(150)))
+        choice = found.choose()
+        whiten = choice.whitenings[0]
+        return int(
+            ((whiten(another_day) @ normalize(whiten(choice.class_means)).T).argmax(1) == torch.arange(50)).sum()
+        )
+
+    assert right(torch.zeros(150, 16)) < 35 and right(torch.randn(150, 8) @ light) > 47
+
+
+def test_relighting_moves_the_whitening_but_no_class_mean(leaves):
+    run(QUICK, leaves, "--model.frozen.views 1")
+    run(QUICK, leaves, "--model.frozen.views 1 --model.frozen.relighting 0 --run_dir plain")
+    lit, plain = state_of(Path("run")), state_of(Path("plain"))
+    assert torch.equal(lit["network.class_means"], plain["network.class_means"])
+    assert not torch.allclose(lit["network.whitenings.0.matrix"], plain["network.whitenings.0.matrix"])

@@ -1,5 +1,6 @@
-"""Random affine augmentation of whole batches on the device, with a draw for each image."""
+"""Random augmentation of whole batches on the device, with a draw for each image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,3 +53,14 @@ def warp(images: Tensor, maps: Tensor, size: int) -> Tensor:
         grid = (across * steps + (down * steps[:, None] + origin)).permute(0, 2, 3, 1)
         planes = images.to(torch.float32, memory_format=torch.contiguous_format)
         return torch.nn.functional.grid_sample(planes, grid, align_corners=False).div_(255)
+
+
+def relight(images: Tensor, seeds: Sequence[int]) -> Tensor:
+    """uint8 `[batch, 3, size, size]` as on another day: other exposure, contrast, tint, saturation and focus."""
+    draws = np.array([np.random.default_rng(seed).standard_normal(7, dtype=np.float32) for seed in seeds])
+    changes = torch.from_numpy(draws).to(images.device)[:, :, None, None]
+    contrast, exposure, tint, saturation, blur = changes.split([1, 1, 3, 1, 1], dim=1)
+    lit = (images / 255) ** (0.1 * contrast).exp() * (0.1 * exposure + 0.04 * tint).exp()
+    lit = lit.mean(dim=1, keepdim=True).lerp(lit, (0.1 * saturation).exp())
+    soft = torch.nn.functional.avg_pool2d(lit, 3, stride=1, padding=1, count_include_pad=False)
+    return (255 * lit.lerp(soft, 0.25 * blur)).round().clamp(0, 255).byte()

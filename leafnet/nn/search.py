@@ -76,6 +76,14 @@ class PrototypeSearch:
         if sum(len(rows) for _, rows in self.waiting) >= 512:  # Large products are far cheaper for each image.
             self._flush()
 
+    def add_noise(self, changes: Tensor, places: list[int]) -> None:
+        """Take `[images, width]` changes in those images' features that say nothing of their classes."""
+        folds = self.folds[places]
+        for by_block in self.sums:
+            for block, by_fold in zip(changes.cpu().split(self.widths, dim=1), by_block, strict=True):
+                for fold, sums in enumerate(by_fold):
+                    sums.add_noise(block[folds == fold])
+
     def _flush(self) -> None:
         if not self.waiting:
             return

@@ -27,6 +27,11 @@ class ClassSums:
         precise = features.double()
         self.products.addmm_(precise.T, precise)
 
+    def add_noise(self, changes: Tensor) -> None:
+        """Count `[rows, width]` changes as variation within classes. No count or mean moves."""
+        precise = changes.double()
+        self.products.addmm_(precise.T, precise)
+
     def __add__(self, other: "ClassSums") -> "ClassSums":
         return ClassSums(self.counts + other.counts, self.sums + other.sums, self.products + other.products)
 

@@ -12,11 +12,14 @@ from leafnet.data.datamodule import LeafDataModule, global_seed
 from leafnet.data.splits import make_folds
 from leafnet.errors import LeafnetError
 from leafnet.inference.answers import answer_rows
+from leafnet.nn.augment import relight
 from leafnet.nn.network import PrototypeNetwork
 from leafnet.nn.search import PrototypeSearch
 from leafnet.progress import progress
 from leafnet.training.metrics import RankAccuracy, RankRule, summarise
 from leafnet.training.shards import Shard
+
+MOST_RELIT = 128
 
 
 @dataclass
@@ -29,12 +32,19 @@ class FrozenPrototypes:
         extra_backbones: More backbones to join, each as `name`, or `name@size` for a smaller input.
         class_tokens: Describe a transformer by its class token at four depths, instead of by its pooled patches.
         view_budget: Halve the views, down to 2, while training images times views come to more than this.
+        relighting: How much a change of light counts as variation within a class, which the whitening then plays down.
+            Photos of one sitting lack it. A sample of the training images is relit to measure it.
     """
 
     views: Literal[1, 2, 4, 8] = 4
     extra_backbones: list[str] = field(default_factory=list)
     class_tokens: bool = False
     view_budget: int | None = None
+    relighting: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.relighting <= 1:
+            raise LeafnetError(f"relighting is {self.relighting}; it must be from 0 to 1.")
 
     def views_for(self, images: int) -> int:
         views: int = self.views
@@ -61,7 +71,7 @@ class CrossValidation:
 
 @torch.no_grad()
 def fit_frozen(
-    network: PrototypeNetwork, card: ModelCard, data: LeafDataModule, views: int, rule: RankRule
+    network: PrototypeNetwork, card: ModelCard, data: LeafDataModule, settings: FrozenPrototypes, rule: RankRule
 ) -> CrossValidation | None:
     """Fit the network and calibrate its card, in place. Returns None where no class has two separate images."""
     rows = data.rows("train")
@@ -72,13 +82,22 @@ def fit_frozen(
     fold_count = 5 if np.median(np.unique(labels, return_counts=True)[1]) >= 5 and len(rows) <= 20_000 else 3
     folds, parted = make_folds(labels, index.groups, hashes, fold_count, global_seed())
 
+    views = settings.views_for(len(rows))
     options = [count for count in (1, 2, 4, 8) if count <= views]
     search = PrototypeSearch(len(card.taxonomy), network.widths, options, labels, folds)
+    # Chosen and lit by their contents, so that the order of the images and the number of processes do not matter.
+    relit = set(np.argsort(hashes, kind="stable")[:MOST_RELIT].tolist() if settings.relighting else [])
+    noise_scale = (settings.relighting * len(rows) / max(len(relit), 1)) ** 0.5
     loader = data.prototype_dataloader()
     shard = Shard(loader)
     for images, _ in progress(loader, "Extracting features", len(loader), "batch"):
         mine, places = shard.take(len(images))
-        search.add(network.pooled(images, views)[mine], places)
+        pooled = network.pooled(images, views)[mine]
+        search.add(pooled, places)
+        if picked := [row for row, place in enumerate(places) if place in relit]:
+            lit = relight(images[mine][picked], [int(hashes[places[row]], 16) for row in picked])
+            changes = network.pooled(lit, views=1)[:, 0] - pooled[picked, 0]
+            search.add_noise(noise_scale * changes, [places[row] for row in picked])
     choice = search.choose()
 
     network.views = choice.views

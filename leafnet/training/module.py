@@ -225,8 +225,8 @@ class LeafClassifier(LightningModule):
             card.trained_hashes = list(dict.fromkeys([*card.trained_hashes, *hashes]))
             card.data_fingerprint = data.fingerprint
         if isinstance(self.network, PrototypeNetwork):
-            views = self.frozen.views_for(len(data.rows("train"))) if self.frozen else self.network.views
-            self.cross_validation = fit_frozen(self.network, card, data, views, self.rank_rule)
+            settings = self.frozen or FrozenPrototypes(self.network.views)  # type: ignore[arg-type]
+            self.cross_validation = fit_frozen(self.network, card, data, settings, self.rank_rule)
             if "val" in data.splits:
                 validated = self.evaluate("val", data.val_dataloader(), "scores")
                 if card.calibration is None or card.calibration.caveats:
