@@ -43,7 +43,7 @@ def record(archive):
         file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
     with tarfile.open(archive, "x:xz") as packed:
         for name in [*models, "leaves", "answers.json"]:
-            packed.add(name, filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname=""))
+            packed.add(name, filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname="", deep=False))
 
 
 if __name__ == "__main__":
