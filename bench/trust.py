@@ -1,7 +1,7 @@
 """Can quick.yaml's answers be trusted? Unknown classes, calibration, pooling, enrolment, export and wrong labels.
 
 Each set is fitted six times through the real commands. The backbone is frozen, so its features are remembered between
-the fits; the export check runs without that, on up to 200 test images.
+the fits; the label and export checks run without that, the latter on up to 200 test images.
 """
 
 import json
@@ -161,8 +161,8 @@ def main():
     for name in options.sets:
         with remembered_features(options.work / f"features-{name}.pt"):
             study = Study(options.data / name, options.work / f"trust-{name}")
-            columns[name] = study.calibration() | study.pooling() | study.fifths() | study.swapped_labels()
-        columns[name] |= study.exported()
+            columns[name] = study.calibration() | study.pooling() | study.fifths()
+        columns[name] |= study.swapped_labels() | study.exported()
         print(json.dumps({name: columns[name]}), file=sys.stderr)
     show([{"": figure} | {name: column[figure] for name, column in columns.items()} for figure in columns[name]])
 
