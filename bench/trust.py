@@ -1,11 +1,10 @@
 """Can quick.yaml's answers be trusted? Unknown classes, calibration, pooling, enrolment, export and wrong labels.
 
 Each set is fitted six times through the real commands. The backbone is frozen, so its features are remembered between
-the fits; the label and export checks run without that, the latter on up to 200 test images.
+the fits; the label and export checks run without that.
 """
 
 import json
-import math
 import sys
 from collections import defaultdict
 from contextlib import contextmanager, redirect_stdout
@@ -147,11 +146,9 @@ class Study:
     def exported(self):
         if not (file := self.work / "model.onnx").exists():
             export(self.whole, file)
-        spread = slice(None, None, math.ceil(len(self.test) / 200))
-        exported = Identifier(file).predict([row["path"] for row in self.test[spread]])
-        pairs = zip(exported, self.answers[spread], strict=True)
+        pairs = zip(self.predict(file), self.answers, strict=True)
         same = sum((ours.label, ours.verdict) == (theirs.label, theirs.verdict) for ours, theirs in pairs)
-        return {"export gives the same label and verdict": f"{same} of {len(exported)}"}
+        return {"export gives the same label and verdict": f"{same} of {len(self.test)}"}
 
 
 def main():

@@ -53,6 +53,6 @@ def explained_failures() -> Iterator[None]:
         if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error).replace("\\", "/"):
             raise
         raise LeafnetError(
-            "Another process of this run died or cannot be reached; its own output says why. The last finished epoch "
+            "Another process of this run died or cannot be reached; its own output says why. The last checkpoint "
             "is saved: give the same command the run's --run_dir to resume."
         ) from error
