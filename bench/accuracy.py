@@ -9,7 +9,7 @@ from common import SETS, fit, parser_for, show
 
 from leafnet import Backbone, LeafDataModule
 from leafnet.files import write_json
-from leafnet.report.statistics import wilson_interval
+from leafnet.statistics import wilson_interval
 
 SMALL = {
     "grapevine60": "--model.backbone resnet18.tv_in1k --data.image_size 224 --trainer.max_epochs 60",

@@ -9,7 +9,7 @@ import torch
 from common import leafnet, parser_for, show
 
 from leafnet import draw_leaves
-from leafnet.nn.checkpoint import read_checkpoint
+from leafnet.checkpoint import read_checkpoint
 from leafnet.runs import RunFolder
 from leafnet.tables import read_csv
 

@@ -132,7 +132,7 @@ def time_prototypes():
     import torch
 
     from leafnet.data.splits import make_folds
-    from leafnet.nn.search import PrototypeSearch
+    from leafnet.fewshot.search import PrototypeSearch
 
     widths = [width for width in (96, 192, 384, 768) for _ in range(3)] + [384] * 4  # quick.yaml's blocks
     labels, started = np.arange(250_000) % 10_000, time.perf_counter()

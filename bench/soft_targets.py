@@ -11,7 +11,7 @@ from common import parser_for, show
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from leafnet.cli.main import main as run_leafnet
-from leafnet.report.statistics import paired_test
+from leafnet.statistics import paired_test
 from leafnet.tables import read_csv, write_csv
 
 # PEL's released target also gives the label 0.8 at 100 classes.

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 import xxhash
 from common import SETS, parser_for, show
+from sklearn.metrics import roc_auc_score
 
 from leafnet import Identifier, LeafDataModule, enroll, export
+from leafnet.audit.doubts import label_doubts
+from leafnet.audit.inspection import stage_features
 from leafnet.cli.main import main as run_leafnet
-from leafnet.nn.network import PrototypeNetwork, view_of
-from leafnet.report.doubts import label_doubts
-from leafnet.report.inspection import stage_features
-from leafnet.report.statistics import auroc, reliability
+from leafnet.fewshot.network import PrototypeNetwork, view_of
+from leafnet.statistics import reliability
 from leafnet.tables import read_csv, write_csv
 
 
@@ -149,6 +150,10 @@ class Study:
         pairs = zip(self.predict(file), self.answers, strict=True)
         same = sum((ours.label, ours.verdict) == (theirs.label, theirs.verdict) for ours, theirs in pairs)
         return {"export gives the same label and verdict": f"{same} of {len(self.test)}"}
+
+
+def auroc(higher, lower):
+    return roc_auc_score([1] * len(higher) + [0] * len(lower), [*higher, *lower])
 
 
 def main():

@@ -23,8 +23,10 @@ _EXPORTS = {
     ],
     "data.datamodule": ["LeafDataModule"],
     "data.index": ["Index", "Record"],
+    "data.loader": ["Batch"],
     "data.synthetic": ["draw_leaves"],
     "errors": ["LeafnetError"],
+    "fewshot.fit": ["FrozenPrototypes"],
     "images": ["Preprocessing"],
     "inference.answers": ["Answer"],
     "inference.enroll": ["enroll"],
@@ -34,11 +36,12 @@ _EXPORTS = {
     "nn.backbones": ["Backbone"],
     "nn.losses.pel": ["PELLoss"],
     "nn.losses.taxonomic": ["TaxonomicLoss"],
+    "nn.metrics": ["RankAccuracy"],
     "nn.prototypes": ["PrototypeBank"],
     "taxonomy": ["Taxonomy"],
-    "training.frozen": ["FrozenPrototypes"],
-    "training.metrics": ["RankAccuracy"],
+    "training.fitting": ["fit_run"],
     "training.module": ["LeafClassifier"],
+    "training.scoring": ["score_run"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

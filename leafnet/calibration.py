@@ -51,7 +51,7 @@ def novelty(similarity: np.ndarray, allowed: np.ndarray | None = None) -> np.nda
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
-    """The temperature of greatest likelihood, counting one imagined mistake so that a clean sheet is not certainty."""
+    """The temperature of greatest likelihood, with a pseudo-count of one mistake so that it never falls to zero."""
     from scipy.optimize import minimize_scalar
 
     rows = np.arange(len(labels))

@@ -9,7 +9,7 @@ from leafnet.errors import LeafnetError
 from leafnet.images import Preprocessing
 from leafnet.taxonomy import Taxonomy
 
-FORMAT = 2
+FORMAT = 3
 
 
 def check_format(found: object, what: object) -> None:
@@ -57,6 +57,13 @@ class ModelCard:
             calibration=Calibration(**found) if (found := fields.pop("calibration")) else None,
             **fields,
         )
+
+    def check_preprocessing(self, given: Preprocessing) -> None:
+        if given != self.preprocessing:
+            raise LeafnetError(
+                f"The model takes {self.preprocessing}, but the data gives {given}. "
+                "Give the DataModule the model's image_size, framing and crop_share."
+            )
 
     def trust_notes(self) -> list[str]:
         """What someone who relies on this model's confidences should be told."""

@@ -15,13 +15,17 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def rank() -> int:
+def is_distributed() -> bool:
+    return world_size() > 1
+
+
+def process_rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
 def gather_rows(rows: Tensor) -> Tensor:
     """Join every process's `[n, ...]` rows, rank by rank, into `[world * n, ...]`. All must hold equally many."""
-    if world_size() == 1:
+    if not is_distributed():
         return rows
     parts = [torch.empty_like(rows) for _ in range(world_size())]
     dist.all_gather(parts, rows.contiguous())
@@ -30,7 +34,7 @@ def gather_rows(rows: Tensor) -> Tensor:
 
 def gather_items(items: list[Any]) -> list[Any]:
     """Join every process's list, rank by rank. The lists may differ in length."""
-    if world_size() == 1:
+    if not is_distributed():
         return items
     parts: list[Any] = [None] * world_size()
     dist.all_gather_object(parts, items)
@@ -38,9 +42,12 @@ def gather_items(items: list[Any]) -> list[Any]:
 
 
 def sum_across_processes(value: Tensor) -> Tensor:
-    """Add up a tensor over all processes, in place."""
-    if world_size() > 1:
-        dist.all_reduce(value)
+    """Add up a tensor over all processes, in place, whatever its device."""
+    if not is_distributed():
+        return value
+    if value.is_cpu and "cpu:" not in dist.get_backend_config():  # NCCL takes only CUDA tensors.
+        return value.copy_(sum_across_processes(value.cuda()))
+    dist.all_reduce(value)
     return value
 
 

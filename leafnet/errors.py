@@ -7,10 +7,10 @@ class LeafnetError(Exception):
     """Something the user can put right. The message names the file, the cause and the remedy."""
 
 
-def some(names: Iterable[object], limit: int = 5) -> str:
+def listing(names: Iterable[object], limit: int = 5) -> str:
     """Name the first few of many things.
 
-    >>> some("abcd", limit=2)
+    >>> listing("abcd", limit=2)
     'a, b and 2 more'
     """
     texts = [str(name) for name in names]

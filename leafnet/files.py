@@ -35,6 +35,19 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         ) from error
 
 
+def check_overwrite(path: Path, *marks: bytes) -> None:
+    """Refuse to replace `path`, unless one of `marks` near its start shows it to be an earlier output of this kind."""
+    if not path.exists():
+        return
+    if path.is_file() and marks:
+        with path.open("rb") as file:
+            start = file.read(4096)
+        if not start or any(mark in start for mark in marks):
+            return
+    cause = "exists, and holds something else" if marks else "exists"
+    raise LeafnetError(f"{path} {cause}. Give another --output, or move it.")
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
         file.write(text.encode())

@@ -55,6 +55,9 @@ class Preprocessing:
         image_size: The side of the network's input, in pixels.
         framing: `stretch` the picture to a square, `crop` its central square, or `pad` it with its border's colour.
         crop_share: The share of that square's side that is kept. The rest is a margin for rotation.
+
+    >>> Preprocessing(224, framing="pad").load(Image.new("RGB", (640, 480))).shape
+    (224, 224, 3)
     """
 
     image_size: int

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 
 _PACKAGE = Path(__file__).parent
 # Inside the package in a wheel; beside it in a checkout.
@@ -27,5 +27,5 @@ def find_config(name: str) -> Path:
     import difflib
 
     close = difflib.get_close_matches(bare, shipped())
-    hint = f"Did you mean {some(close)}?" if close else "`leafnet recipes` lists them."
+    hint = f"Did you mean {listing(close)}?" if close else "`leafnet recipes` lists them."
     raise LeafnetError(f"'{name}' is neither a file nor a shipped recipe. {hint}")

@@ -1,17 +1,24 @@
 """The run folder: where each thing lies, and reading it back."""
 
 import json
+import os
 import secrets
+import sys
 import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from leafnet.card import FORMAT, check_format
-from leafnet.errors import LeafnetError
+from leafnet.errors import LeafnetError, listing
 from leafnet.files import write_json, write_text
+from leafnet.tables import read_csv, write_csv
 
 HEADER = "# leafnet run, format "
 
@@ -21,7 +28,11 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def fresh(cls, name: str) -> "RunFolder":
+    def fresh(cls, name: str, config: dict[str, Any] | None = None) -> "RunFolder":
+        """A new folder in runs/. Within one SLURM job a config always gets the same, so that a requeue resumes it."""
+        if config and (job := os.environ.get("SLURM_JOB_ID")):
+            digest = zlib.crc32(json.dumps(config, sort_keys=True).encode())
+            return cls(Path("runs", f"slurm{job}-{name}-{digest:08x}"))
         return cls(Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{secrets.token_hex(2)}"))
 
     @classmethod
@@ -40,8 +51,28 @@ class RunFolder:
         return self.path / "checkpoints" / "last.ckpt"
 
     @property
+    def best_checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "best.ckpt"
+
+    @property
+    def model(self) -> Path:
+        """The checkpoint that the results are of, and that `predict`, `test` and `export` use."""
+        if self.best_checkpoint.exists() and self.results.exists() and "selected" in self.read_results():
+            return self.best_checkpoint
+        return self.checkpoint
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.csv"
+
+    @property
+    def newer_metrics(self) -> Path:
+        """Stands in for metrics.csv while that cannot be replaced, as on Windows when Excel has it open."""
+        return self.path / "metrics.newer.csv"
+
+    @property
+    def wandb_id(self) -> Path:
+        return self.path / "wandb-id.txt"
 
     @property
     def split(self) -> Path:
@@ -81,10 +112,83 @@ class RunFolder:
             frozen.update(class_tokens=False, view_budget=None, relighting=0.0)
         return config
 
-    def write_results(self, results: dict[str, Any]) -> None:
+    def read_metrics(self) -> list[dict[str, str]]:
+        for file in (self.newer_metrics, self.metrics):
+            if file.exists():
+                return read_csv(file)
+        return []
+
+    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
+        try:
+            write_csv(self.metrics, rows)
+        except LeafnetError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            if not self.newer_metrics.exists():
+                print(f"{self.metrics} is in use. Until it is closed, see {self.newer_metrics}.", file=sys.stderr)
+            write_csv(self.newer_metrics, rows)
+        else:
+            self.newer_metrics.unlink(missing_ok=True)
+
+    def check_same_config(self, config: dict[str, Any]) -> None:
+        """Refuse a folder where a fit by this config would overwrite someone's work."""
+        if self.path.is_file():
+            raise LeafnetError(f"{self.path} is a file. Give --run_dir a folder.")
+        if not self.is_run():
+            if taken := self.taken_names():
+                raise LeafnetError(
+                    f"{self.path} is not a run, but holds {listing(taken)}. Give --run_dir a new folder."
+                )
+        elif self.checkpoint.exists() or self.results.exists():
+            # Formats 1 and 2 did not record a parent.
+            then = experiment_settings({"parent": config["parent"]} | self.read_config())
+            now = experiment_settings(config)
+            changed = [key for key in then | now if then.get(key) != now.get(key)]
+            if changes := listing((f"{key}: {then.get(key)} then, {now.get(key)} now" for key in changed), 3):
+                raise LeafnetError(f"{self.path} holds a run with another config ({changes}). Use a new --run_dir.")
+
+    def check_same_data(self, table: list[dict[str, Any]]) -> None:
+        """Refuse to resume or reprint a run whose images, labels or split are no longer those of split.csv."""
+        if not (self.checkpoint.exists() and self.split.exists()) or (stored := read_csv(self.split)) == table:
+            return
+        now, then = ({(row["path"], row["label"], row["hash"]) for row in rows} for rows in (table, stored))
+        changed = listing(sorted({row[0] for row in now ^ then})) or "the split, the groups or the order of the rows"
+        raise LeafnetError(
+            f"{self.path} holds an earlier fit, and its data has changed ({changed}). To fit the data as it is now, "
+            "give the same command a new --run_dir."
+        )
+
+    @contextmanager
+    def locked(self, config: dict[str, Any]) -> Iterator[None]:
+        """Keep a second fit out of the folder. One that fails before its first checkpoint leaves no folder behind."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise LeafnetError(
+                f"Another leafnet fit is running in {self.path}. Wait, or use a new --run_dir."
+            ) from None
+        try:
+            self.check_same_config(config)  # Another fit may have come and gone since the caller looked.
+            if not self.checkpoint.exists():
+                for file in (self.metrics, self.newer_metrics, self.wandb_id):
+                    file.unlink(missing_ok=True)
+            yield
+        finally:
+            lock.release()
+            if made and not self.checkpoint.exists():
+                for file in (self.path / ".lock", self.config, self.split, self.metrics):
+                    file.unlink(missing_ok=True)
+                for folder in (self.checkpoint.parent, *made):
+                    with suppress(OSError):  # Something else is in it.
+                        folder.rmdir()
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
         write_json(self.results, {"format": FORMAT, **results})
 
-    def read_results(self) -> dict[str, Any]:
+    def read_results(self) -> Any:
         if not self.results.exists():
             raise LeafnetError(f"{self.path} has not finished. Run the same `leafnet fit` command to resume it.")
         try:
@@ -110,7 +214,8 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 # Where and how fast a run goes, as opposed to which experiment it is.
 INCIDENTAL = (
-    *("run_dir", "ckpt_path", "model.compile", "data.cache_gb", "data.num_workers", "data.download"),
+    *("run_dir", "ckpt_path", "model.compile", "model.cuda_graphs"),
+    *("data.cache_gb", "data.num_workers", "data.download"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.logger", "trainer.enable_progress_bar"),
 )

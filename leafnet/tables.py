@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 from leafnet.files import write_text
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls")
@@ -45,7 +45,7 @@ class Table:
         """The named columns of every row that is not empty."""
         for name in names:
             if name not in self:
-                raise LeafnetError(f"{self.path} has no column '{name}'. Its columns are: {some(self.header, 20)}.")
+                raise LeafnetError(f"{self.path} has no column '{name}'. Its columns are: {listing(self.header, 20)}.")
             if self.header.count(column_key(name)) > 1:
                 raise LeafnetError(f"{self.path} has two columns called '{name}'. Rename or remove one.")
         places = [self.header.index(column_key(name)) for name in names]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 
 Lineage = tuple[str, ...]
 
@@ -131,7 +131,7 @@ class Taxonomy:
         wanted = list(classes)
         if unknown := [name for name in dict.fromkeys(wanted) if name not in numbers]:
             raise LeafnetError(
-                f"The model does not know these classes: {some(unknown)}. Its classes are {some(self.classes)}. "
+                f"The model does not know these classes: {listing(unknown)}. Its classes are {listing(self.classes)}. "
                 "Classes are matched by name: rename or remove them, or add them with `leafnet enroll`."
             )
         return np.array([numbers[name] for name in wanted], dtype=np.int64)

@@ -1,10 +1,12 @@
-"""Generated data, and a network small enough to train in a blink. No test needs a hub."""
+"""Generated data, and a network small enough to train in a blink. Only test_accuracy.py needs a hub."""
 
+import json
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from leafnet.cli.main import main
 from leafnet.data.synthetic import draw_leaves
@@ -12,23 +14,28 @@ from leafnet.data.synthetic import draw_leaves
 TINY = "--model.backbone test_convnext --model.pretrained false --data.image_size 32 --trainer.accelerator cpu"
 TINY += " --trainer.precision 32 --trainer.enable_progress_bar false"
 TINY_FROZEN = f"{TINY} --model.frozen.extra_backbones [test_vit]"
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def pytest_configure(config):
+    hub_settings = {name: os.environ[name] for name in ("HF_HOME", "HF_HUB_OFFLINE") if name in os.environ}
+    os.environ.setdefault("USERS_HUB_SETTINGS", json.dumps(hub_settings))
+    os.environ["HF_HUB_OFFLINE"] = "1"  # The hub client reads it once, when it is imported.
+    if config.option.markexpr != "gpu":  # Every other test must give the same result on any machine.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)
-def isolated(tmp_path_factory):
-    import torch
-
-    torch.set_num_threads(1)
+def isolated(tmp_path_factory, request):
+    torch.set_num_threads(4 if request.config.option.markexpr == "gpu" else 1)
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         for name in ("LEAFNET_CACHE", "HF_HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
             patch.setenv(name, str(home / name.lower()))
         for name, value in {
-            "HF_HUB_OFFLINE": "1",
             "WANDB_MODE": "offline",
             "WANDB_ERROR_REPORTING": "false",
             "OMP_NUM_THREADS": "1",
-            "CUDA_VISIBLE_DEVICES": "",
         }.items():
             patch.setenv(name, value)
         yield
@@ -39,6 +46,7 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -76,7 +84,7 @@ def in_new_process(*parts, status=0, launcher="", **environment):
 
 
 def state_of(run_folder):
-    from leafnet.nn.checkpoint import read_checkpoint
+    from leafnet.checkpoint import read_checkpoint
 
     return read_checkpoint(run_folder / "checkpoints" / "last.ckpt")["state_dict"]
 

@@ -36,7 +36,7 @@ def data(tmp_path_factory):
 
 
 def settings(arguments):
-    return flatten(yaml.safe_load(Command("fit", words(arguments)).dump()))
+    return flatten(Command("fit", words(arguments)).recorded_config())
 
 
 @pytest.mark.parametrize("recipe", [name for name in shipped() if name != "wandb.yaml"])
@@ -56,6 +56,22 @@ def test_frozen_recipes_run_on_a_benchmark(benchmark, data):
     run("fit --config quick.yaml", TINY_FROZEN, "--data", benchmark, "--run_dir run --data.root", data)
     config = flatten(yaml.safe_load(Path("run/config.yaml").read_text()))
     assert config["data.framing"] == "pad" and json.loads(Path("run/results.json").read_text())["test"]["count"] >= 3
+
+
+def test_a_benchmarks_run_scores_the_users_own_folders_and_another_copy(data):
+    run(
+        "fit --config pel_cotton.yaml",
+        TINY,
+        "--trainer.max_epochs 1 --data.download true --run_dir run --data.root",
+        data,
+    )
+    name = leafnet.Identifier("run").taxonomy.classes[0]
+    shutil.copytree(leafnet.draw_leaves("drawn", size=32) / "images/Lobia_dentata", Path("own", name))
+    run("test run --data.root own --output own-scores")
+    assert [row["truth"] for row in read_csv(Path("own-scores/predictions.csv"))] == [name] * 6
+    assert [folder.name for folder in Path("own").iterdir()] == [name]
+    run("test run --output copy-scores --data.root", Path(shutil.copytree(data / "Cotton80", "copy")))
+    assert read_csv(Path("copy-scores/predictions.csv")) == read_csv(Path("run/predictions.csv"))
 
 
 def test_recipes_keep_the_papers_settings():
@@ -90,8 +106,12 @@ def test_every_published_row_is_a_command_in_the_docs():
         command = f"{row['recipe']} {row['flags']}".strip()
         assert any(f"`{command}`" in line and row["accuracy"] in line for line in page.splitlines()), command
         parsed = Command("fit", words("--config", command))
-        found = experiment_settings(yaml.safe_load(parsed.dump()))
-        described = parsed.datamodule.variant, found["model.backbone"], method_of(found, ["family", "genus", "species"])
+        found = experiment_settings(parsed.recorded_config())
+        described = (
+            parsed.instantiate()[1].variant,
+            found["model.backbone"],
+            method_of(found, ["family", "genus", "species"]),
+        )
         assert described == (row["benchmark"], row["backbone"], row["method"])
 
 

@@ -114,14 +114,14 @@ def test_nothing_is_written_among_the_images(leaves):
 
 
 def epoch_of(loader, epoch):
-    loader.set_epoch(epoch)
+    loader.sampler.set_epoch(epoch)
     return [torch.cat(part) for part in zip(*loader, strict=True)]
 
 
 def test_cached_streamed_and_resident_batches_agree_and_depend_on_the_epoch_alone(leaves):
     cached, resident, streamed = (LeafDataModule(leaves, 32, cache_gb=gb).train_dataloader() for gb in (1, 1, 0))
-    assert streamed.store.pixels is None
-    resident.resident = torch.tensor(resident.store.pixels)
+    assert streamed.dataset.store.pixels is None
+    resident.dataset.resident = torch.tensor(resident.dataset.store.pixels)
     images, labels = epoch_of(cached, 3)
     assert images.shape == (56, 3, 32, 32) and labels[:54].bincount().tolist() == [3] * 18
     assert not torch.equal(epoch_of(cached, 4)[1], labels)

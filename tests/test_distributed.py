@@ -7,13 +7,19 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import plugins
 import pytest
-from conftest import TINY, TINY_FROZEN, in_new_process, run, state_of, words
+import torch
+from conftest import QUIET, TINY, TINY_FROZEN, in_new_process, run, state_of, words
+from lightning.pytorch import Trainer
 from torch.testing import assert_close
 
+from leafnet import Identifier, LeafClassifier, LeafDataModule
+from leafnet.checkpoint import load_network
 from leafnet.tables import read_csv, write_csv
+from leafnet.training.callbacks.fit import BuildNetwork
 
 
 @pytest.fixture
@@ -65,8 +71,56 @@ def test_two_torchrun_nodes_equal_one_process(odd_table):
 def test_frozen_prototypes_under_ddp(odd_table):
     command = "fit --config quick.yaml", TINY_FROZEN, odd_table
     run(*command, "--run_dir one")
-    in_new_process(*command, "--trainer.devices 2 --run_dir two")
+    done = in_new_process("demo odd.csv", TINY_FROZEN, "--trainer.devices 2 --run_dir two")
     assert_same_run("one", "two", tolerance=0.05)
+    assert done.stdout.count("Report:") == 1
+
+
+def test_batch_norm_under_ddp_matches_one_process_that_normalises_each_half(odd_table):
+    """CPU processes keep their own batch statistics, so their step is the mean of the steps on their shares."""
+    command = "fit --config ce.yaml", TINY, odd_table, "--model.backbone test_resnet --model.optimizer.lr 0.1"
+    run(*command, "--trainer.max_epochs 0 --run_dir start")
+    in_new_process(*command, "--trainer.max_steps 1 --trainer.devices 2 --run_dir two")
+    network, _ = load_network(Path("start/checkpoints/last.ckpt"))
+    torch.manual_seed(0)
+    images, labels = next(iter(LeafDataModule("odd.csv", image_size=32).train_dataloader()))
+    for rank in (0, 1):
+        (torch.nn.functional.cross_entropy(network.train()(images[rank::2])[0], labels[rank::2]) / 2).backward()
+    torch.optim.SGD(network.parameters(), lr=0.1, weight_decay=1e-4).step()
+    found, _ = load_network(Path("two/checkpoints/last.ckpt"))
+    assert_close(dict(found.named_parameters()), dict(network.named_parameters()), atol=1e-4, rtol=1e-4)
+    rows = read_csv(Path("two/predictions.csv"))
+    answers = Identifier("two")([row["path"] for row in rows])
+    assert [a.confidence for a in answers] == pytest.approx([float(row["confidence"]) for row in rows], abs=1e-4)
+
+
+def test_synchronised_batch_norm_keeps_the_activations_that_timm_fuses_into_it():
+    model = LeafClassifier("test_efficientnet", pretrained=False)
+    (trainer := Trainer(max_epochs=1, enable_checkpointing=False, **QUIET)).fit(model, plugins.Noise())
+    images, keys = torch.rand(2, 3, 32, 32), list(model.state_dict())
+    expected = model.eval()(images)
+    with (
+        patch.object(Trainer, "world_size", 2),
+        patch.object(type(trainer.strategy), "root_device", torch.device("cuda")),
+    ):
+        BuildNetwork().setup(trainer, model, "fit")
+    assert any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules())
+    assert torch.equal(model.eval()(images), expected) and list(model.state_dict()) == keys
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_notebooks_ddp_brings_the_model_back_and_refuses_to_unfreeze(leaves):
+    script = f"""
+from lightning.pytorch import Trainer, callbacks
+from leafnet import LeafClassifier, LeafDataModule
+options = dict(strategy="ddp_notebook", devices=2, max_epochs=1, **{QUIET})
+model, data = LeafClassifier("test_resnet", pretrained=False), LeafDataModule({str(leaves)!r}, image_size=32)
+Trainer(**options).fit(model, data)
+print(len(model.card.trained_hashes), "trained;", int(model.bank.prototypes.norm(dim=1).sum().round()), "prototypes")
+Trainer(callbacks=callbacks.BackboneFinetuning(), **options).fit(model, data)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert "54 trained; 18 prototypes" in done.stdout and "BackboneFinetuning needs one device" in done.stderr
 
 
 def test_own_classes_train_under_ddp_survive_a_dead_rank_and_predict_without_their_file(leaves):

@@ -11,8 +11,8 @@ import torch
 from conftest import TINY, in_new_process, run, state_of
 from torch.testing import assert_close
 
-from leafnet.training.callbacks import RunRecorder
-from leafnet.training.compilation import pays_to_compile
+from leafnet.training.callbacks.recording import RunRecorder
+from leafnet.training.callbacks.speed import pays_to_compile
 
 FIT = f"fit --config pel.yaml {TINY} --model.backbone test_resnet --trainer.max_epochs 1 --data.root"
 BENCH = Path(__file__).parent.parent / "bench"
@@ -38,9 +38,9 @@ def test_a_machine_with_no_compiler_still_trains(leaves):
 
 
 def test_only_long_runs_on_one_gpu_are_compiled_by_default():
-    cotton = 120 * 30
-    assert pays_to_compile("cuda", 1, cotton)
-    assert not any(pays_to_compile(*run) for run in [("cuda", 1, 300), ("cuda", 2, cotton), ("cpu", 1, cotton)])
+    soygene = 200 * 1596
+    assert pays_to_compile("cuda", 1, soygene)
+    assert not any(pays_to_compile(*run) for run in [("cuda", 1, 300), ("cuda", 2, soygene), ("cpu", 1, soygene)])
 
 
 @pytest.mark.parametrize(("epoch_seconds", "saved_epochs"), [(60, list(range(12))), (4, [0, 5, 10])])
@@ -51,9 +51,11 @@ def test_saving_takes_a_bounded_share_of_short_epochs(monkeypatch, epoch_seconds
         clock.now += 1
         saved.append(epoch)
 
-    monkeypatch.setattr("leafnet.training.callbacks.time", SimpleNamespace(monotonic=lambda: clock.now))
-    trainer = SimpleNamespace(save_checkpoint=save, strategy=SimpleNamespace(broadcast=bool))
-    recorder = RunRecorder(SimpleNamespace(checkpoint=None), "")
+    monkeypatch.setattr("leafnet.training.callbacks.recording.time", SimpleNamespace(monotonic=lambda: clock.now))
+    trainer = SimpleNamespace(
+        save_checkpoint=save, strategy=SimpleNamespace(broadcast=bool), current_epoch=0, max_epochs=99
+    )
+    recorder = RunRecorder(SimpleNamespace(checkpoint=None), "", SimpleNamespace(flush=list))
     for epoch in range(12):  # noqa: B007 - `save` reads it.
         clock.now += epoch_seconds
         recorder.on_train_epoch_end(trainer, None)
@@ -63,7 +65,7 @@ def test_saving_takes_a_bounded_share_of_short_epochs(monkeypatch, epoch_seconds
 
 
 def test_the_gpu_benchmark_runs_on_a_cpu():
-    flags = "--backbones test_resnet --size 32 --images 8 --megapixels 0.01 --suffixes png --whole_run 2 --work work"
-    command = [sys.executable, BENCH / "training.py", *flags.split(), "--loops", "tuned", "ceiling", "leafnet"]
+    flags = "--backbones test_resnet --size 32 --images 8 --megapixels 0.01 --variants 1 --whole_run 2 --work work"
+    command = [sys.executable, BENCH / "training.py", *flags.split(), "--loops", "tuned", "bare step", "leafnet"]
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert all(f"| {row} " in table for row in ("tuned", "ceiling", "leafnet", "10,000", "test_resnet, leafnet"))
+    assert all(f"| {row} " in table for row in ("tuned", "bare step", "leafnet", "10,000", "test_resnet"))

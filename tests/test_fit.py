@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from conftest import TINY, in_new_process, run, state_of
+from conftest import QUIET, TINY, in_new_process, run, state_of
 from filelock import FileLock
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -20,7 +20,6 @@ from leafnet.recipes import FOLDER
 from leafnet.runs import flatten
 from leafnet.tables import read_csv, write_csv
 
-QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 FIT = f"fit --config pel.yaml {TINY} --trainer.max_epochs 2 --data.root"
 
 
@@ -284,16 +283,6 @@ def test_bf16_trains_and_keeps_the_bank_in_float32(leaves):
     run(FIT, leaves, "--trainer.precision bf16-mixed --trainer.max_epochs 1 --run_dir run")
     prototypes = state_of(Path("run"))["network.bank.prototypes"]
     assert_close(prototypes.norm(dim=1), torch.ones(18))
-
-
-def test_synchronised_batch_norm_keeps_the_activations_that_timm_fuses_into_it():
-    model = LeafClassifier("test_efficientnet", pretrained=False)
-    Trainer(max_epochs=1, enable_checkpointing=False, **QUIET).fit(model, Noise())
-    images, keys = torch.rand(2, 3, 32, 32), list(model.state_dict())
-    expected = model.eval()(images)
-    model.synchronise_batch_norm()
-    assert any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules())
-    assert torch.equal(model.eval()(images), expected) and list(model.state_dict()) == keys
 
 
 def test_a_sweeps_flags_are_understood(capsys):

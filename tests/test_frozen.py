@@ -15,10 +15,10 @@ from torch.testing import assert_close
 
 from leafnet import FrozenPrototypes, Identifier
 from leafnet.data.splits import make_folds
+from leafnet.fewshot.network import PrototypeNetwork
+from leafnet.fewshot.search import PrototypeSearch
+from leafnet.fewshot.whitening import ClassSums
 from leafnet.nn.augment import relight
-from leafnet.nn.network import PrototypeNetwork
-from leafnet.nn.search import PrototypeSearch
-from leafnet.nn.whitening import ClassSums
 from leafnet.tables import read_csv
 
 QUICK = f"fit --config quick.yaml {TINY_FROZEN} --run_dir run --data.root"
@@ -33,7 +33,7 @@ def search(features, labels, widths, views=(1,)):
 
 
 def accuracy(choice, labels):
-    return (choice.logits.argmax(1).numpy() == labels[choice.places]).mean()
+    return (choice.logits.argmax(1).numpy() == labels[choice.indices]).mean()
 
 
 def test_streamed_whitening_matches_its_definition():

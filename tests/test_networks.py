@@ -8,9 +8,9 @@ from torchvision.transforms.v2 import functional
 
 from leafnet import Augmentation, Backbone, LeafnetError, Preprocessing, RankAccuracy, Taxonomy
 from leafnet.card import ModelCard
+from leafnet.checkpoint import build_network, load_network, save_network
+from leafnet.fewshot.network import view_of
 from leafnet.nn.augment import warp
-from leafnet.nn.checkpoint import load_network, save_network
-from leafnet.nn.network import build_network, view_of
 from leafnet.report.published import published_rows
 
 WIDTHS = {

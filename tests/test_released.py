@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from conftest import run
 
-from leafnet import Identifier, LeafClassifier
+from leafnet import Identifier, LeafClassifier, PELLoss
 from leafnet.tables import read_csv
 
 ARCHIVES = sorted(Path(__file__).parent.glob("released/*.tar.xz"))
@@ -16,7 +16,7 @@ ARCHIVES = sorted(Path(__file__).parent.glob("released/*.tar.xz"))
 @pytest.fixture(autouse=True, params=ARCHIVES, ids=lambda file: file.name)
 def unpacked(request, own_folder):
     with tarfile.open(request.param) as archive:
-        archive.extractall(filter="data")
+        archive.extractall()
     # A run stores the whole path of its data, which the archive leaves out.
     for file in [*Path().glob("*/config.yaml"), *Path().glob("*/results.json")]:
         text = file.read_text().replace("root: leaves", f"root: {Path('leaves').resolve()}")
@@ -51,6 +51,15 @@ def test_a_run_is_scored_reported_reprinted_and_resumed(name, capsys):
     assert "Resuming" in capsys.readouterr().out
     assert [row["label"] for row in read_csv(Path(name, "predictions.csv"))] == labels
     assert len(LeafClassifier.load_from_checkpoint(f"{name}/checkpoints/last.ckpt").taxonomy) == 5
+
+
+def test_a_trained_model_goes_on_by_its_runs_method_and_at_a_new_rate():
+    model = LeafClassifier.load_from_checkpoint("trained/checkpoints/last.ckpt")
+    assert isinstance(model.criterion, PELLoss) and model.hparams["optimizer"]["init_args"]["momentum"] == 0
+    longer = "--trainer.max_epochs 3 --model.optimizer.lr 0.01 --ckpt_path trained/checkpoints/last.ckpt"
+    with pytest.warns(UserWarning, match="starts anew"):
+        run("fit --config trained/config.yaml", longer, "--run_dir longer")
+    assert read_csv(Path("longer/metrics.csv"))[-1]["train/lr"] == "0.01"
 
 
 def test_a_frozen_model_takes_more_images():

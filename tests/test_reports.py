@@ -18,10 +18,10 @@ from conftest import TINY, TINY_FROZEN, in_new_process, run
 from PIL import Image, ImageEnhance
 from scipy.stats import binomtest
 
-from leafnet.nn.network import build_network
-from leafnet.report.doubts import background_accuracy, label_doubts
+from leafnet.audit.doubts import background_accuracy, label_doubts
+from leafnet.checkpoint import build_network
 from leafnet.report.pictures import evidence
-from leafnet.report.statistics import paired_test, reliability
+from leafnet.statistics import paired_test, reliability
 from leafnet.tables import read_csv, write_csv
 
 AWKWARD = {"Lobia dentata": "<script>alert(1)</script>", "Lobia serrata": "=1+1", "Lobia integra": "Müller-Thurgau"}
@@ -68,7 +68,7 @@ def test_a_trained_runs_report_has_every_part_and_replaces_no_other_file(pel_run
     headings = " ".join(lxml.html.parse("page.html").xpath("//h2/text()"))
     assert all(word in headings for word in ("Training", "confused", "mistakes", "Calibration", "Map", "Tree"))
     Path("mine.html").write_text("mine")
-    assert "leafnet did not write it" in refused("report", pel_run, "--output mine.html")
+    assert "holds something else" in refused("report", pel_run, "--output mine.html")
 
 
 def test_the_evidence_lies_where_the_class_shows():
@@ -194,13 +194,29 @@ def test_an_offline_wandb_run_reads_back(leaves):
     }
     config = {item.key: item.value_json for record in records for item in record.config.update}
     scores = json.loads(Path("run/results.json").read_text())["test"]
-    assert all(json.loads(logged[f"test/{rank}/accuracy"]) == scores[rank]["accuracy"] for rank in scores["ranks"])
+    for rank in scores["ranks"]:
+        assert json.loads(logged[f"test/{rank}/accuracy"]) == scores[rank]["accuracy"]
     assert json.loads(logged["bank/drift"]) > 0 and {"mistakes", "class_similarity_table"} <= logged.keys()
     assert json.loads(config["model.criterion.beta"]) == 6
     assert "model" in [record.artifact.type for record in records] and any(
         record.HasField("exit") for record in records
     )
     assert Path("run/metrics.csv").exists()
+
+
+def test_the_offline_flag_holds_for_a_logged_in_user_and_a_resumed_fit_keeps_its_wandb_run(leaves):
+    command = "fit --config pel.yaml --config wandb.yaml --trainer.logger.offline true", TINY, "--data.root", leaves
+    command += ("--trainer.max_epochs 2 --trainer.callbacks plugins.Crash --run_dir run",)
+    with socket.create_server(("127.0.0.1", 0)) as service:
+        login = {"WANDB_MODE": "online", "WANDB_API_KEY": "a" * 40, "PYTHONPATH": str(Path(__file__).parent)}
+        login["WANDB_BASE_URL"] = f"http://127.0.0.1:{service.getsockname()[1]}"
+        in_new_process(*command, status=1, CRASH="raise", **login)
+        in_new_process(*command, **login)
+        service.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            service.accept()
+    files = list(Path("run").rglob("offline-run-*/*.wandb"))
+    assert len(files) == 2 and len({file.name for file in files}) == 1
 
 
 @pytest.mark.parametrize("key", ["", "a" * 40], ids=["no login", "outage"])

@@ -1,111 +1,41 @@
-"""`leafnet fit` and `leafnet demo`."""
+"""`leafnet fit`, `demo`, `validate` and `test`."""
 
 import argparse
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import yaml
-from filelock import FileLock, Timeout
+from typing import Any, Literal
 
 from leafnet.cli.printing import print_results
-from leafnet.errors import LeafnetError, some
-from leafnet.runs import RunFolder, experiment_settings
+from leafnet.errors import LeafnetError
+from leafnet.runs import RunFolder
 
-if TYPE_CHECKING:
-    from leafnet.cli.lightning import Command
+# Stands in for `data.root` while the options are parsed. If it is still there afterwards, no other data was named.
+OWN_IMAGES = "(the run's own images)"
 
 
 def fit(arguments: list[str]) -> None:
+    _fit(arguments)
+
+
+def _fit(arguments: list[str]) -> RunFolder | None:
+    """The finished run, in the first process."""
     from leafnet.cli.lightning import Command
+    from leafnet.training.fitting import fit_run
 
-    run_fit(Command("fit", arguments))
-
-
-def run_fit(command: "Command") -> RunFolder:
-    from lightning.pytorch.utilities.exceptions import SIGTERMException
-    from lightning.pytorch.utilities.model_helpers import is_overridden
-
-    from leafnet.data.datamodule import LeafDataModule
-    from leafnet.distributed import explained_failures
-    from leafnet.training.callbacks import MetricsTable, PrototypeDrift, RunRecorder, TestCurve
-    from leafnet.training.results import write_results
-
-    started, settings, text = time.monotonic(), command.config, command.dump()
-    # Only the first process writes, so the others need not agree with it on a new folder's name.
+    command = Command("fit", arguments)
+    options, config = command.config, command.recorded_config()
     recipe = command.configs[0].stem if command.configs else "run"
-    run = RunFolder(Path(settings.run_dir).expanduser()) if settings.run_dir else RunFolder.fresh(recipe)
-    check_run_folder(run, yaml.safe_load(text))
-
-    callbacks = [RunRecorder(run, text), PrototypeDrift(), *[TestCurve()] * settings.test_curve]
-    trainer = command.make_trainer(callbacks, [MetricsTable(run), *command.given("logger")])
-    model, data, is_first = command.model, command.datamodule, trainer.is_global_zero
-    if run.results.exists():
-        if is_first:
-            print(f"{run.path} has already finished.")
-            print_results(run.read_results())
-        return run
-    if isinstance(data, LeafDataModule) and not is_overridden("prepare_data", data):
-        data.setup("fit")  # Before DDP starts, so that bad data is reported once and no process times out waiting.
-
-    lock = sole_writer(run) if is_first else nullcontext()
-    with explained_failures(), lock, command.dashboards(trainer, run.path) as dashboards:
-        resume = run.checkpoint if run.checkpoint.exists() else settings.ckpt_path
-        if resume and is_first:
-            print(f"Resuming from {resume}")
-        try:
-            trainer.fit(model, datamodule=data, ckpt_path=resume)
-        except SIGTERMException:  # Left alone, it would exit with status 0.
-            raise LeafnetError(f"Stopped by a signal. The same command with --run_dir {run.path} resumes.") from None
-        results = write_results(trainer, model, data, run, started)
-        if is_first:
-            print_results(results)
-            print(f"Saved in {run.path}. Name new images with: leafnet predict {run.path} PATH")
-        for dashboard in dashboards:
-            from leafnet.training.dashboard import publish
-
-            publish(dashboard, run)
+    # Only the first process writes, so the others need not agree with it on a new folder's name.
+    run = RunFolder(Path(options.run_dir).expanduser()) if options.run_dir else RunFolder.fresh(recipe, config)
+    seed = None if options.seed_everything is False else options.seed_everything
+    model, data, trainer = command.instantiate()
+    results = fit_run(
+        model, data, run.path, trainer, seed, options.ckpt_path or options.parent, options.test_curve, config
+    )
+    if results is None:
+        return None
+    print_results(results)
+    print(f"Saved in {run.path}. Name new images with: leafnet predict {run.path} PATH")
     return run
-
-
-def check_run_folder(run: RunFolder, config: dict[str, Any]) -> None:
-    """Refuse a folder where this config would overwrite someone's work."""
-    if run.path.is_file():
-        raise LeafnetError(f"{run.path} is a file. Give --run_dir a folder.")
-    if not run.is_run():
-        if taken := run.taken_names():
-            raise LeafnetError(f"{run.path} is not a run, but holds {some(taken)}. Give --run_dir a new folder.")
-    elif run.checkpoint.exists() or run.results.exists():
-        then, now = experiment_settings(run.read_config()), experiment_settings(config)
-        changes = [
-            f"{key}: {then.get(key)} then, {now.get(key)} now" for key in then | now if then.get(key) != now.get(key)
-        ]
-        if changes:
-            raise LeafnetError(f"{run.path} holds a run with another config ({some(changes, 3)}). Use a new --run_dir.")
-
-
-@contextmanager
-def sole_writer(run: RunFolder) -> Iterator[None]:
-    """Keep a second `fit` out of the folder. One that fails before its first checkpoint leaves no folder behind."""
-    made = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
-    run.path.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(run.path / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise LeafnetError(f"Another leafnet fit is running in {run.path}. Wait, or use a new --run_dir.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-        if made and not run.checkpoint.exists():
-            for file in (run.path / ".lock", run.config, run.split):
-                file.unlink(missing_ok=True)
-            for folder in made:
-                with suppress(OSError):  # Something else is in it.
-                    folder.rmdir()
 
 
 def demo(arguments: list[str]) -> None:
@@ -113,16 +43,63 @@ def demo(arguments: list[str]) -> None:
         "leafnet demo", description="Fit quick.yaml and write a report. Other options are passed on to `fit`."
     )
     parser.add_argument("folder", nargs="?", help="your own photos; by default, synthetic leaves are drawn")
-    has_folder = bool(arguments) and not arguments[0].startswith("-")
     if {"-h", "--help"} & set(arguments):
         parser.parse_args(["--help"])
 
-    from leafnet.cli.lightning import Command
     from leafnet.data.synthetic import demo_folder
     from leafnet.report.page import write_report
 
-    root = arguments[0] if has_folder else demo_folder()
-    if not has_folder:
+    folder, flags = _split_leading_path(arguments)
+    if folder is None:
         print("Fitting synthetic leaves that leafnet drew itself. The score says nothing about real plants.")
-    run = run_fit(Command("fit", ["--config", "quick.yaml", f"--data.root={root}", *arguments[has_folder:]]))
-    print(f"Report: {write_report(run)}")
+    if run := _fit(["--config", "quick.yaml", f"--data.root={folder or demo_folder()}", *flags]):
+        print(f"Report: {write_report(run)}")
+
+
+def validate(arguments: list[str]) -> None:
+    _score("validate", "val", arguments)
+
+
+def test(arguments: list[str]) -> None:
+    _score("test", "test", arguments)
+
+
+def _score(name: str, split: Literal["val", "test"], arguments: list[str]) -> None:
+    from leafnet.cli.lightning import Command
+    from leafnet.results import describe_hardware
+    from leafnet.training.scoring import score_run, stored_data_settings
+
+    model, flags = _split_leading_path(arguments)
+    is_run = model is not None and RunFolder(Path(model)).is_run()
+    if not is_run:
+        model = Command(name, flags).config.ckpt_path or model
+    if not model:
+        raise LeafnetError(f"Name the model to score: leafnet {name} RUN [--data.root OTHER].")
+    start: dict[str, Any] = {"data": stored_data_settings(model)}
+    own_root = start["data"].get("init_args", {}).get("root")
+    if is_run:
+        stored = RunFolder(Path(model)).read_config()
+        start |= {"seed_everything": stored["seed_everything"], "model": {"rank_rule": stored["model"]["rank_rule"]}}
+        if own_root:
+            start["data"]["init_args"]["root"] = OWN_IMAGES
+    command = Command(name, flags, start)
+    options = command.config
+    if is_run and options.ckpt_path:
+        raise LeafnetError("Name the model once: as RUN, or with --ckpt_path.")
+    names_other_data = is_run and options.get("data.init_args.root") not in (OWN_IMAGES, None)
+    if is_run and own_root and not names_other_data:
+        options["data.init_args.root"] = own_root
+    classifier, data, trainer = command.instantiate()
+    if results := score_run(model, data, split, options.output, trainer, classifier.rank_rule, not names_other_data):
+        print(
+            f"Data: {results['data'].get('root', type(data).__name__)}",
+            describe_hardware(results["hardware"]),
+            sep="\n",
+        )
+        print_results(results)
+
+
+def _split_leading_path(arguments: list[str]) -> tuple[str | None, list[str]]:
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0], arguments[1:]
+    return None, arguments

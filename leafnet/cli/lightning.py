@@ -4,29 +4,23 @@ import json
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import Namespace
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.plugins import CheckpointIO
 
 import leafnet.data.benchmarks
 import leafnet.nn.losses.pel
 import leafnet.nn.losses.taxonomic  # noqa: F401 - imported classes can be named without their module.
 from leafnet.errors import LeafnetError
 from leafnet.recipes import find_config
-from leafnet.training.callbacks import AtomicCheckpoints, RunProgressBar
-from leafnet.training.hardware import has_fast_bf16, resolve_accelerator
-from leafnet.training.module import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER, LeafClassifier
+from leafnet.training.module import LeafClassifier
+from leafnet.training.optimization import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER
+from leafnet.training.trainer import TRAINER_DEFAULTS
 
 PATH_SETTINGS = ("data.init_args.root", "data.init_args.taxonomy", "model.weights")
 LOG_LEVELS = {
@@ -77,7 +71,7 @@ def config_text(file: Path) -> str:
 
 
 class Command(LightningCLI):
-    """Parses one command line and makes its objects. The caller makes the Trainer, with `make_trainer`, and runs it.
+    """Parses one command line, and makes its objects when asked.
 
     Args:
         name: The subcommand.
@@ -96,27 +90,25 @@ class Command(LightningCLI):
             logging.getLogger(logger).setLevel(level)
         for message in NOISE:
             warnings.filterwarnings("ignore", message)
-        try:
-            super().__init__(
-                LeafClassifier,
-                run=False,
-                seed_everything_default=0,
-                trainer_defaults={"max_epochs": 120, "enable_model_summary": False, "num_sanity_val_steps": 0},
-                parser_class=Parser,
-                parser_kwargs={"prog": f"leafnet {name}"},
-                save_config_callback=None,
-                auto_configure_optimizers=False,
-                load_from_checkpoint_support=False,
-            )
-        except ValueError as error:
-            raise LeafnetError(f"{error}\nSee `leafnet {name} --help` for the options.") from error
+        super().__init__(
+            LeafClassifier,
+            run=False,
+            seed_everything_default=0,
+            trainer_defaults=TRAINER_DEFAULTS,
+            parser_class=Parser,
+            parser_kwargs={"prog": f"leafnet {name}"},
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to start from, or to score.")
-        # A run's config.yaml holds these two, so the scoring commands accept and ignore them.
+        # A run's config.yaml holds these three, so the scoring commands accept and ignore them.
         parser.add_argument(
             "--run_dir", type=str | None, help="For fit: the run folder. By default, a new one in runs/."
         )
+        parser.add_argument("--parent", type=str | None, help="For fit: how config.yaml records --ckpt_path.")
         parser.add_argument("--test_curve", type=bool, default=False, help="For fit: log test accuracy every epoch.")
         if self.name != "fit":
             parser.add_argument("--output", type=str | None, help="A new folder for results.json and predictions.csv.")
@@ -136,55 +128,23 @@ class Command(LightningCLI):
             self.config = parser.parse_args([*(f"--config={text}" for text in texts), *self.flags])
         except LeafnetError as error:
             raise LeafnetError(f"In the options{''.join(f' or {file}' for file in self.configs)}: {error}") from error
-        for key in PATH_SETTINGS:  # So that the stored config works from any folder.
+
+    def instantiate_classes(self) -> None:
+        """Put off until `instantiate`, so that the caller can look at the options first."""
+
+    def instantiate(self) -> tuple[LeafClassifier, LightningDataModule, dict[str, Any]]:
+        """The model, the DataModule, and the Trainer's arguments."""
+        try:
+            made = self.parser.instantiate(self.config)
+        except ValueError as error:
+            raise LeafnetError(f"{error}\nSee `leafnet {self.name} --help` for the options.") from error
+        return made.model, made.data, dict(vars(made.trainer))
+
+    def recorded_config(self) -> dict[str, Any]:
+        """The resolved config, less what belongs to this one call, with paths that work from any folder."""
+        for key in PATH_SETTINGS:
             if isinstance(value := self.config.get(key), str | Path):
                 self.config[key] = str(Path(value).expanduser().resolve())
-
-    def instantiate_trainer(self, **kwargs: Any) -> Any:
-        """Put off until `make_trainer`, since the run folder is not known yet."""
-
-    def dump(self) -> str:
-        """The resolved config, less what belongs to this one call."""
         config = self.config.clone()
         config.update(Namespace(ckpt_path=None, run_dir=None))
-        return self.parser.dump(config, skip_none=False, format="yaml")
-
-    def given(self, name: str) -> list[Any]:
-        """The Trainer's callbacks, loggers or plugins from the config, as a list."""
-        value = self.config_init.trainer[name]
-        return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
-
-    @contextmanager
-    def dashboards(self, trainer: Trainer, folder: Path) -> Iterator[list[Any]]:
-        """The open W&B run of each W&B logger, in the first process."""
-        with ExitStack() as stack:
-            loggers = [each for each in trainer.loggers if isinstance(each, WandbLogger) and trainer.is_global_zero]
-            if loggers:
-                from leafnet.training.dashboard import opened
-            yield [stack.enter_context(opened(logger, folder, yaml.safe_load(self.dump()))) for logger in loggers]
-
-    def make_trainer(self, callbacks: list[Any], loggers: list[Any]) -> Trainer:
-        options = dict(vars(self.config_init.trainer))
-        accelerator = resolve_accelerator(options["accelerator"])
-        callbacks, plugins = [*self.given("callbacks"), *callbacks], self.given("plugins")
-        if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
-            callbacks.append(RunProgressBar(refresh_rate=1 if accelerator == "cpu" and sys.stdout.isatty() else 20))
-        if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
-            plugins.append(AtomicCheckpoints())
-        if (
-            options["precision"] is None
-            and has_fast_bf16(accelerator)
-            and not any(hasattr(p, "precision") for p in plugins)
-        ):
-            options["precision"] = "bf16-mixed"
-        if options["benchmark"] is None and not options["deterministic"]:
-            options["benchmark"] = True  # Every batch has one shape, so cuDNN's search is paid once.
-        if any(word in str(options["strategy"]).lower() for word in ("spawn", "fork", "notebook")):
-            raise LeafnetError("On the command line, use --trainer.strategy ddp. It works on every system.")
-        # With a Checkpoint among the callbacks Lightning adds none of its own.
-        options["enable_checkpointing"] = self.name == "fit" or any(isinstance(c, ModelCheckpoint) for c in callbacks)
-        options.update(callbacks=callbacks, plugins=plugins, logger=loggers or False)
-        try:
-            return Trainer(**options)
-        except (MisconfigurationException, ValueError, TypeError) as error:
-            raise LeafnetError(f"The --trainer options do not work here: {error}") from error
+        return yaml.safe_load(self.parser.dump(config, skip_unset=False, format="yaml"))

@@ -6,7 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 from leafnet.cli.printing import printable, text_table
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
+from leafnet.files import atomic_file, check_overwrite, write_json
 
 
 def _parser(name: str, description: str, reads_tables: bool = True) -> argparse.ArgumentParser:
@@ -33,7 +34,6 @@ def predict(arguments: list[str]) -> int:
 
     import numpy as np
 
-    from leafnet.files import atomic_file, write_json
     from leafnet.inference.identifier import Identifier
     from leafnet.inference.inputs import read_taxa
     from leafnet.tables import write_csv
@@ -68,7 +68,7 @@ def predict(arguments: list[str]) -> int:
 
     notes = list(identifier.notes)
     if unknown := identifier.unknown_names(only or []):
-        notes.append(f"These names in --only are not in the model: {some(unknown)}.")
+        notes.append(f"These names in --only are not in the model: {listing(unknown)}.")
     if any(each.verdict == "uncertain" for each in answers) and identifier.card.calibration:
         notes.append(f"A short list is set to hold the truth {identifier.card.calibration.coverage:.0%} of the time.")
     failed = [f"{each.path} ({each.error})" for each in answers if each.verdict == "error"]
@@ -76,7 +76,7 @@ def predict(arguments: list[str]) -> int:
         print(f"Note: {printable(note)}", file=sys.stderr)
     if failed:
         print(
-            f"leafnet: {len(failed)} of {len(answers)} images could not be read: {printable(some(failed))}",
+            f"leafnet: {len(failed)} of {len(answers)} images could not be read: {printable(listing(failed))}",
             file=sys.stderr,
         )
     return 1 if failed else 0
@@ -88,12 +88,9 @@ def _check_output(output: Path | None, inputs: list[str]) -> None:
         return
     if output.suffix.lower() not in (".csv", ".json"):
         raise LeafnetError(f"--output {output} should end in .csv or .json.")
-    if output.exists() and output.stat().st_size:
-        with output.open("rb") as file:
-            start = file.read(4096)
-        is_input = any(Path(path).resolve() == output.resolve() for path in inputs)
-        if is_input or not (b"path,label,confidence,verdict" in start or b'"verdict":' in start):
-            raise LeafnetError(f"{output} exists, and is an input or holds something else. Give another --output.")
+    if any(Path(path).resolve() == output.resolve() for path in inputs):
+        raise LeafnetError(f"{output} is an input. Give another --output.")
+    check_overwrite(output, b"path,label,confidence,verdict", b'"verdict":')
 
 
 def enroll(arguments: list[str]) -> None:
@@ -107,7 +104,7 @@ def enroll(arguments: list[str]) -> None:
     from leafnet.inference.enroll import enroll
 
     done = enroll(**vars(options))
-    print(f"Enrolled {done.added:,} images. New classes: {printable(some(done.new_classes, 20)) or 'none'}.")
+    print(f"Enrolled {done.added:,} images. New classes: {printable(listing(done.new_classes, 20)) or 'none'}.")
     if done.repeated or done.held_out:
         print(f"Left out: {done.repeated:,} that the model has already, and {done.held_out:,} val or test images.")
     for warning in done.warnings:

@@ -28,12 +28,12 @@ def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def print_results(results: Mapping[str, Any]) -> None:
-    from leafnet.report.statistics import accuracy_rows
+    from leafnet.statistics import accuracy_rows
 
     for part, title in TITLES.items():
         if (scores := results.get(part)) is None:
             continue
-        if "ranks" not in scores:
+        if "ranks" not in scores:  # Formats 1 and 2 kept only the accuracy of the validation images.
             print(f"{title}: {scores['accuracy']:.2%}")
             continue
         print(f"{title}, {scores['count']:,} images{' (optimistic)' if scores.get('optimistic') else ''}:")
@@ -45,7 +45,9 @@ def print_results(results: Mapping[str, Any]) -> None:
         if scores.get("grouped") is False:
             print("  Each image was taken as a separate plant. If some share one, name it with --data.group_by.")
     if not results.keys() & TITLES.keys():
-        print("Every image was trained on, so there is no score.")
+        print("No held-out image was scored, so there is no score.")
+    if selected := results.get("selected"):
+        print("The run's model is {file}: epoch {epoch}, which had the best {monitor}.".format(**selected))
     if best := results.get("best_test_epoch"):
         print(f"Best test epoch, optimistic and not the saved model: {best['accuracy']:.2%} in epoch {best['epoch']}")
     for warning in results.get("warnings", []):

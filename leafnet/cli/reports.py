@@ -78,7 +78,7 @@ def inspect(arguments: list[str]) -> None:
     if output and output.suffix.lower() not in (".html", ".json"):
         raise LeafnetError(f"--output {output} should end in .html or .json.")
 
-    from leafnet.report.inspection import inspect_data
+    from leafnet.audit.inspection import inspect_data
     from leafnet.runs import RunFolder
 
     found = inspect_data(backbone=None if backbone == "none" else backbone, **options)

@@ -94,7 +94,19 @@ def _untar(archive: Path, folder: Path) -> None:
         for member in contents:
             _check_name(archive, member.name)
             _check_room(archive, folder, member.size)
-            contents.extract(member, folder, filter="data")
+            if member.isdir():
+                continue
+            # Only contents are taken, never links or permissions. Python before 3.11.4 has no safe `extract`.
+            try:
+                source = contents.extractfile(member)
+            except (KeyError, RecursionError):
+                source = None
+            if source is None:
+                raise tarfile.TarError(f"'{member.name}' is a device, or a link to a folder or outside the archive")
+            path = folder / member.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as target:
+                shutil.copyfileobj(source, target)
 
 
 def fetch(download: Download, folder: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from leafnet.data.index import Index
-from leafnet.errors import some
+from leafnet.errors import listing
 from leafnet.taxonomy import Taxonomy, loose_name
 
 
@@ -28,10 +28,10 @@ def identical_files(hashes: Sequence[str]) -> list[tuple[int, int]]:
 def label_warnings(index: Index, hashes: Sequence[str]) -> list[str]:
     warnings = []
     if alike := alike_names(index.taxonomy):
-        warnings.append(f"Names that differ only in case or spacing are taken as different taxa: {some(alike)}.")
+        warnings.append(f"Names that differ only in case or spacing are taken as different taxa: {listing(alike)}.")
     pairs = [(a, b) for a, b in identical_files(hashes) if index.labels[a] != index.labels[b]]
     if pairs:
-        files = some((f"{index.paths[a]} = {index.paths[b]}" for a, b in pairs), 3)
+        files = listing((f"{index.paths[a]} = {index.paths[b]}" for a, b in pairs), 3)
         warnings.append(f"Identical files carry two labels: {files}.")
     return warnings
 
@@ -48,7 +48,7 @@ def overlap_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray, sp
         if shared := [names[row] for row in rows if keys[row] in trained]:
             warnings.append(
                 f"Overlap: {len(shared)} of {len(rows)} {split} images {fault} training images "
-                f"({some(dict.fromkeys(shared), 3)}), so what is measured on them is optimistic."
+                f"({listing(dict.fromkeys(shared), 3)}), so what is measured on them is optimistic."
             )
     return warnings
 
@@ -58,7 +58,7 @@ def split_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray) -> l
     warnings = [text for split in ("val", "test") for text in overlap_warnings(index, hashes, splits, split)]
     classes = set(index.labels.tolist())
     if untrained := sorted(classes - set(index.labels[splits == "train"].tolist())):
-        names = some(index.taxonomy.classes[label] for label in untrained)
+        names = listing(index.taxonomy.classes[label] for label in untrained)
         warnings.append(f"These classes have no training image, so they cannot be learnt: {names}.")
     if "test" in splits and (untested := classes - set(index.labels[splits == "test"].tolist())):
         warnings.append(f"{len(untested)} of {len(classes)} classes have no test image.")

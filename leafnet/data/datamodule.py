@@ -1,6 +1,6 @@
 """The LightningDataModule for class folders and tables, and the base of every benchmark."""
 
-import os
+import copy
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -13,21 +13,17 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from leafnet.data.cache import ImageStore, open_store
-from leafnet.data.checks import label_warnings, split_warnings
+from leafnet.data.checks import label_warnings, overlap_warnings, split_warnings
 from leafnet.data.index import SPLITS, Index
-from leafnet.data.loader import BatchLoader, resident_pixels
+from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader, resident_pixels, training_loader
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.data.splits import make_splits, share_of
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 from leafnet.images import Framing, Preprocessing
 from leafnet.nn.augment import Augmentation
+from leafnet.settings import to_plain
 from leafnet.taxonomy import Taxonomy
-
-
-def global_seed() -> int:
-    """The seed given to Lightning's `seed_everything`, or 0."""
-    return int(os.environ.get("PL_GLOBAL_SEED", "0"))
 
 
 class LeafDataModule(LightningDataModule):
@@ -52,6 +48,11 @@ class LeafDataModule(LightningDataModule):
         train_on_all: Train on every image, whatever its split: for the final model, once a recipe has been scored.
         cache_gb: The most that the image cache may hold. Larger data streams from its files.
         num_workers: Threads that decode images. By default, one for each core, up to 16.
+
+    Example:
+        data = LeafDataModule("photos", image_size=224, batch_size=16)
+        for images, labels in data.train_dataloader():
+            print(images.shape, [data.taxonomy.classes[label] for label in labels])
     """
 
     def __init__(
@@ -81,6 +82,10 @@ class LeafDataModule(LightningDataModule):
         if not (0 <= test_share < 1 and 0 <= val_share < 1):
             raise LeafnetError(f"test_share ({test_share}) and val_share ({val_share}) must be from 0 to below 1.")
         self.root = Path(root).expanduser()
+        self.save_hyperparameters(logger=False)
+        self.hparams.update(to_plain({**self.hparams, "root": self.root.resolve()}))
+        if isinstance(augmentation, dict):  # As a checkpoint holds it.
+            augmentation = Augmentation(**augmentation)
         self.preprocessing = Preprocessing(image_size, framing, crop_share)
         self.batch_size, self.augmentation = batch_size, augmentation
         self.levels, self.group_by, self.taxonomy_file = levels, group_by, taxonomy
@@ -88,9 +93,7 @@ class LeafDataModule(LightningDataModule):
         self.test_share, self.val_share, self.split_seed = test_share, val_share, split_seed
         self.train_on_all = train_on_all
         self.cache_gb, self.num_workers = cache_gb, num_workers
-        self.is_other_data = False
-        self.left_out = 0
-        self._replayed_training: set[str] | None = None
+        self._seed: int | None = None
         self._resident: dict[torch.device, Tensor | None] = {}
 
     def read_index(self) -> Index:
@@ -134,6 +137,17 @@ class LeafDataModule(LightningDataModule):
         return digest.hexdigest()
 
     @cached_property
+    def training_hashes(self) -> list[str]:
+        return [self.store.hashes[row] for row in self.rows("train")]
+
+    def has_split(self, split: str) -> bool:
+        return split in self.splits
+
+    def overlap(self, split: str) -> list[str]:
+        """A sentence on the files, and one on the groups, that `split` shares with the training images."""
+        return overlap_warnings(self.index, self.store.hashes, self.splits, split)
+
+    @cached_property
     def warnings(self) -> list[str]:
         """What should stand beside any score on this data."""
         index, hashes = self.index, self.store.hashes
@@ -154,7 +168,12 @@ class LeafDataModule(LightningDataModule):
             f"  {len(self.index):,} images, {storage}; {self.taxonomy.summary()}\n  {counts} ({origin})"
         )
 
+    def summary(self) -> dict[str, Any]:
+        """The `data` entry of results.json."""
+        return {"root": str(self.index.root.resolve()), "images": len(self.index)}
+
     def split_table(self) -> list[dict[str, Any]]:
+        """The rows of split.csv."""
         index = self.index
         return [
             {"path": path, "label": index.taxonomy.classes[label], "split": split, "group": group, "hash": digest}
@@ -163,84 +182,86 @@ class LeafDataModule(LightningDataModule):
             )
         ]
 
-    def replay(self, table: list[dict[str, str]], split: str) -> None:
-        """Hold exactly one split of an earlier `split_table`, whatever has been added to the data since."""
+    def stored_split(self, table: list[dict[str, str]], split: str, fingerprint: str) -> "LeafDataModule":
+        """A copy that holds exactly one split of a run's `split_table`, whatever has been added to the data since."""
         if not (stored := [row for row in table if row["split"] == split]):
             raise LeafnetError(f"The run has no {split} images. Score other data with --data.root.")
-        places = {path: row for row, path in enumerate(self.index.paths)}
-        changed = [row["path"] for row in stored if row["path"] not in places]
+        row_of = {path: row for row, path in enumerate(self.index.paths)}
+        changed = [row["path"] for row in stored if row["path"] not in row_of]
         if not changed:
-            self.index = self.index.subset([places[row["path"]] for row in stored])
-            self.splits = np.array([row["split"] for row in stored])
-            changed = [row["path"] for row, now in zip(stored, self.store.hashes, strict=True) if row["hash"] != now]
+            data = self._holding(self.index.subset([row_of[row["path"]] for row in stored]), split)
+            now = zip(stored, data.split_table(), strict=True)
+            changed = [old["path"] for old, new in now if (old["hash"], old["label"]) != (new["hash"], new["label"])]
         if changed:
             raise LeafnetError(
-                f"Images in {self.index.root} have changed or gone since the run: {some(changed)}. Restore them, or "
-                "give --data.root to score the data as it is now."
+                f"Images or labels in {self.index.root} have changed or gone since the run: {listing(changed)}. "
+                "Restore them, or give --data.root to score the data as it is now."
             )
-        self._replayed_training = {row["hash"] for row in table if row["split"] == "train"}
+        data.fingerprint = fingerprint
+        data.training_hashes = [row["hash"] for row in table if row["split"] == "train"]
+        return data
+
+    def as_other_data(self, split: str) -> "LeafDataModule":
+        """A copy for a model of other data. It holds the `split` that the data gives or, without one, every image."""
+        reader = copy.copy(self)
+        if not self.levels:
+            reader.group_by = None  # Nothing is split, and the column may be absent.
+        index = reader.index
+        if index.is_split:
+            index = index.subset(np.flatnonzero(index.splits == split).tolist())
+        if not len(index):
+            raise LeafnetError(f"{index.root} has no images to score: it has no {split} split.")
+        return self._holding(index, split)
+
+    def _holding(self, index: Index, split: str) -> "LeafDataModule":
+        data = copy.copy(self)
+        vars(data).pop("store", None)
+        data.index, data.splits, data.warnings = index, np.full(len(index), split), list(index.warnings)
+        data.fingerprint, data.training_hashes, data._resident = "", [], {}
+        return data
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and len(np.unique(self.index.labels[self.rows("train")])) < 2:
+        if stage != "fit":
+            return
+        if len(np.unique(self.index.labels[self.rows("train")])) < 2:
             raise LeafnetError(
                 f"{self.index.root} ({self.index.layout}) needs training images of at least two classes."
             )
+        if self.trainer:  # Processes that were not seeded must still shuffle alike.
+            self._seed = self.trainer.strategy.broadcast(torch.initial_seed())
 
-    def scored_rows(self, split: str) -> np.ndarray:
-        """The images to score, less those that the attached model was trained on, which are counted in `left_out`.
-
-        On the model's own data that is the split as it stands, with any overlap that `warnings` reports. On other
-        data it is the given split, or everything.
-        """
-        card = getattr(self.trainer.lightning_module, "card", None) if self.trainer else None
-        if card is None:
-            return self.rows(split)
-        hashes, trained = self.store.hashes, set(card.trained_hashes)
-        if self._replayed_training is not None:
-            rows, trained = self.rows(split), trained - self._replayed_training
-        elif card.data_fingerprint == self.fingerprint and not self.is_other_data:
-            rows, trained = self.rows(split), trained - {hashes[row] for row in self.rows("train")}
-        else:
-            rows = self.rows(split) if self.index.is_split else np.arange(len(self.index))
-        unseen = np.array([row for row in rows if hashes[row] not in trained], dtype=int)
-        self.left_out = len(rows) - len(unseen)
-        return unseen
-
-    def loader(self, rows: np.ndarray, training: bool = False) -> BatchLoader:
+    def dataset(self, rows: np.ndarray) -> LeafDataset:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         if device not in self._resident:
             self._resident[device] = resident_pixels(self.store, device)
-        return BatchLoader(
-            self.store,
-            rows,
-            self.index.labels,
-            self.batch_size,
-            device,
-            self.augmentation if training else None,
-            global_seed(),
-            self.num_workers,
-            self._resident[device],
-        )
+        return LeafDataset(self.index, self.store, rows, device, self.num_workers, self._resident[device])
 
-    def train_dataloader(self) -> BatchLoader:
-        return self.loader(self.rows("train"), training=True)
+    def train_dataloader(self) -> LeafLoader:
+        """Shuffled and augmented by the seed of `torch.manual_seed` or `seed_everything`."""
+        seed = torch.initial_seed() if self._seed is None else self._seed
+        return training_loader(self.dataset(self.rows("train")), self.batch_size, self.augmentation, seed)
 
-    def prototype_dataloader(self) -> BatchLoader:
+    def prototype_dataloader(self) -> LeafLoader:
         """The training images under the evaluation transform, which the bank starts from."""
-        return self.loader(self.rows("train"))
+        return self._split_loader("train")
 
-    def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
-        if self.trainer and self.trainer.state.fn == "fit" and "val" not in self.splits:
+    def val_dataloader(self) -> LeafLoader | list[LeafLoader]:
+        if self.trainer and self.trainer.state.fn == "fit" and not self.has_split("val"):
             warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
             return []
-        return self._scoring_loader("val")
+        return self._split_loader("val")
 
-    def test_dataloader(self) -> BatchLoader:
-        return self._scoring_loader("test")
+    def test_dataloader(self) -> LeafLoader:
+        return self._split_loader("test")
 
-    def _scoring_loader(self, split: str) -> BatchLoader:
-        rows = self.scored_rows(split)
-        if not len(rows):
-            cause = f"the model was trained on all {self.left_out}" if self.left_out else f"it has no {split} split"
-            raise LeafnetError(f"{self.index.root} has no images to score: {cause}. Give other data with --data.root.")
-        return self.loader(rows)
+    def predict_dataloader(self) -> LeafLoader:
+        """Every image, in the order of `index.paths`."""
+        return LeafLoader(self.dataset(np.arange(len(self.index))), batch_size=self.batch_size)
+
+    def _split_loader(self, split: str) -> LeafLoader:
+        if not self.has_split(split):
+            raise LeafnetError(
+                f"{self.index.root} has no {split} images. Set --data.{split}_share, or give other data with "
+                "--data.root. In Python, `predict_dataloader()` holds every image."
+            )
+        return evaluation_loader(self.dataset(self.rows(split)), self.batch_size)

@@ -29,7 +29,12 @@ class Record(NamedTuple):
 
 @dataclass
 class Index:
-    """A data set's images as parallel columns. `splits` and `groups` hold "" where the data gives none."""
+    """A data set's images as parallel columns. `splits` and `groups` hold "" where the data gives none.
+
+    >>> records = [Record("a.jpg", ("Acer", "Acer mono")), Record("b.jpg", ("Ilex", "Ilex mitis"))]
+    >>> Index.from_records(Path("photos"), ["genus", "species"], records).labels.tolist()
+    [0, 1]
+    """
 
     root: Path
     taxonomy: Taxonomy

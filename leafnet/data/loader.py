@@ -1,108 +1,156 @@
 """Batches from an image store to the device: shuffled, shared among processes and augmented."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from leafnet import distributed
 from leafnet.data.cache import ImageStore
+from leafnet.data.index import Index
+from leafnet.distributed import process_rank, world_size
 from leafnet.errors import LeafnetError
 from leafnet.images import in_parallel
 from leafnet.nn.augment import Augmentation, warp
 
 
-class BatchLoader:
-    """Yields this process's `(images, labels)`, on `device`. Images are `[batch, 3, image_size, image_size]`.
+@dataclass
+class Batch:
+    """`[batch, 3, size, size]` images, their labels, and their indices in the loader's `dataset`.
 
-    With an `augmentation` it is a training loader. Images are floats from 0 to 1, and the order and transforms depend
-    on the seed and the epoch alone, so any number of processes see the same joined batches. The last batch is filled
-    from the start of the epoch: every step has one shape, and BatchNorm never meets a batch of one.
+    It unpacks as `images, labels = batch`.
+    """
 
-    Without, images are uint8 centre crops in order, dealt and padded as torch's `DistributedSampler` does.
+    images: Tensor
+    labels: Tensor
+    indices: np.ndarray
+
+    def __getitem__(self, item: Any) -> Any:
+        return (self.images, self.labels)[item]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.images, self.labels))
+
+    def to(self, device: torch.device, **options: Any) -> "Batch":
+        return replace(self, images=self.images.to(device, **options), labels=self.labels.to(device, **options))
+
+
+class LeafDataset(Dataset[tuple[Tensor, int]]):
+    """Some rows of an index. An item is a uint8 centre crop, `[3, image_size, image_size]`, and its label.
 
     Args:
-        store: The images.
-        rows: Which of them to yield.
-        labels: The class of every image in the store.
-        batch_size: The size of a batch joined over all processes.
+        device: Where a `LeafLoader` puts its batches.
+        workers: Threads that decode images which are not cached.
         resident: The store's pixels, if they are held on the device.
     """
 
-    batch_sampler = None  # Lightning looks for one.
-
     def __init__(
         self,
+        index: Index,
         store: ImageStore,
         rows: np.ndarray,
-        labels: np.ndarray,
-        batch_size: int,
         device: torch.device,
-        augmentation: Augmentation | None = None,
-        seed: int = 0,
         workers: int | None = None,
         resident: Tensor | None = None,
     ) -> None:
-        self.store, self.dataset, self.labels, self.device = store, rows, labels, device
-        self.augmentation, self.seed, self.workers, self.resident = augmentation, seed, workers, resident
-        self.rank, self.world = distributed.rank(), distributed.world_size()
-        if augmentation and batch_size % self.world:
-            raise LeafnetError(
-                f"--data.batch_size {batch_size} is the global batch, and does not divide among {self.world} "
-                f"processes. Make it a multiple of {self.world}."
-            )
-        self.batch_size = math.ceil(batch_size / self.world)
-        self.epoch = 0
-
-    @property
-    def sampler(self) -> "BatchLoader":
-        """Lightning announces each epoch to `loader.sampler.set_epoch`."""
-        return self
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self.index, self.hashes = index.subset(rows.tolist()), [store.hashes[row] for row in rows]
+        self.taxonomy, self.preprocessing = index.taxonomy, store.preprocessing
+        self.store, self.rows, self.device, self.workers, self.resident = store, rows, device, workers, resident
 
     def __len__(self) -> int:
-        return math.ceil(len(self.dataset) / (self.batch_size * self.world))
+        return len(self.rows)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        # A generator: Lightning makes the first iterator before it has announced the epoch of a resumed run.
-        if not len(self.dataset):
-            return
-        mine = slice(self.rank, None, self.world)
-        maps = None
-        if self.augmentation:
-            random = np.random.default_rng([self.seed, self.epoch])
-            self.epoch += 1
-            rows = np.resize(random.permutation(self.dataset), len(self) * self.batch_size * self.world)
-            maps = self.augmentation.draw(len(rows), random)[mine].to(self.device).split(self.batch_size)
-        else:
-            rows = np.resize(self.dataset, math.ceil(len(self.dataset) / self.world) * self.world)
-        # Everything that an epoch needs from the host goes to the device here, so that no step waits for a copy.
-        labels = torch.from_numpy(self.labels[rows[mine]]).to(self.device).split(self.batch_size)
-        size, margin = self.store.preprocessing.image_size, self.store.preprocessing.margin
-        for step, stored in enumerate(self._stored_batches(torch.from_numpy(rows[mine].copy()))):
-            images = stored.permute(0, 3, 1, 2)
-            if maps:
-                yield warp(images, maps[step], size), labels[step]
-            else:
-                yield images[:, :, margin : margin + size, margin : margin + size], labels[step]
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        pixels = self.preprocessing.centre(self.store.read([self.rows[index]])[0])
+        return torch.from_numpy(pixels).permute(2, 0, 1), int(self.index.labels[index])
 
-    def _stored_batches(self, rows: Tensor) -> Iterator[Tensor]:
+    def stored_batches(self, indices: np.ndarray, sizes: Sequence[int]) -> Iterator[Tensor]:
+        """`[size, stored_size, stored_size, 3]` uint8 on the device, for each of `sizes`."""
+        rows = torch.from_numpy(self.rows[indices])
         if self.resident is not None:
-            for batch in rows.to(self.device).split(self.batch_size):
+            for batch in rows.to(self.device).split(sizes):
                 yield self.resident[batch]
             return
         workers = self.workers if self.store.pixels is None else 1
-        batches = (batch.numpy() for batch in rows.split(self.batch_size))
-        for pixels in in_parallel(self.store.read, batches, workers, ahead=2):
+        for pixels in in_parallel(self.store.read, (batch.numpy() for batch in rows.split(sizes)), workers, ahead=2):
             stored = torch.from_numpy(pixels)
             if self.device.type == "cuda":
                 yield stored.pin_memory().to(self.device, non_blocking=True)
             else:
                 yield stored.to(self.device)
+
+
+class TrainingSampler(DistributedSampler[int]):
+    """An order and a transform for each image that depend on the seed and the epoch alone.
+
+    Any number of processes therefore see the same joined batches. The last batch is filled from the start of the
+    epoch: every step has one shape, and BatchNorm never meets a batch of one.
+    """
+
+    def __init__(self, dataset: LeafDataset, batch_size: int, augmentation: Augmentation, seed: int) -> None:
+        super().__init__(dataset, world_size(), process_rank(), seed=seed)
+        self.count, self.augmentation = len(dataset), augmentation
+        self.total_size = math.ceil(self.count / batch_size) * batch_size
+        self.num_samples = self.total_size // self.num_replicas
+
+    def __iter__(self) -> Iterator[int]:
+        """Also draws this epoch's `transforms`. A loop that never calls `set_epoch` gets the next epoch each time."""
+        random = np.random.default_rng([self.seed, self.epoch])
+        self.epoch += 1
+        own_share = slice(self.rank, None, self.num_replicas)
+        order = np.resize(random.permutation(self.count), self.total_size)
+        self.transforms = self.augmentation.draw(self.total_size, random)[own_share]
+        return iter(order[own_share].tolist())
+
+
+class LeafLoader(DataLoader[Any]):
+    """A DataLoader of a `LeafDataset` that makes each `Batch` whole, on the device.
+
+    With a `TrainingSampler` the images are augmented floats from 0 to 1. With any other they are uint8 centre crops.
+    """
+
+    dataset: LeafDataset
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        # A generator: Lightning makes the first iterator before it has announced the epoch of a resumed run.
+        dataset, batches = self.dataset, [np.array(batch) for batch in self.batch_sampler or ()]
+        if not batches:
+            return
+        indices, sizes = np.concatenate(batches), [len(batch) for batch in batches]
+        # Everything that an epoch needs from the host goes to the device here, so that no step waits for a copy.
+        labels = torch.from_numpy(dataset.index.labels[indices]).to(dataset.device).split(sizes)
+        transforms = None
+        if isinstance(self.sampler, TrainingSampler):
+            transforms = self.sampler.transforms.to(dataset.device).split(sizes)
+        size, margin = dataset.preprocessing.image_size, dataset.preprocessing.margin
+        for step, stored in enumerate(dataset.stored_batches(indices, sizes)):
+            images = stored.permute(0, 3, 1, 2)
+            if transforms:
+                images = warp(images, transforms[step], size)
+            else:
+                images = images[:, :, margin : margin + size, margin : margin + size]
+            yield Batch(images, labels[step], batches[step])
+
+
+def training_loader(dataset: LeafDataset, batch_size: int, augmentation: Augmentation, seed: int) -> LeafLoader:
+    """`batch_size` is that of the batch joined over all processes."""
+    if batch_size % world_size():
+        raise LeafnetError(
+            f"--data.batch_size {batch_size} is the global batch, and does not divide among {world_size()} "
+            f"processes. Make it a multiple of {world_size()}."
+        )
+    sampler = TrainingSampler(dataset, batch_size, augmentation, seed)
+    return LeafLoader(dataset, batch_size=batch_size // world_size(), sampler=sampler)
+
+
+def evaluation_loader(dataset: LeafDataset, batch_size: int) -> LeafLoader:
+    """This process's share of the images, in order. The shares are padded to one length with repeats."""
+    sampler: DistributedSampler[int] = DistributedSampler(dataset, world_size(), process_rank(), shuffle=False)
+    return LeafLoader(dataset, batch_size=math.ceil(batch_size / world_size()), sampler=sampler)
 
 
 def resident_pixels(store: ImageStore, device: torch.device) -> Tensor | None:

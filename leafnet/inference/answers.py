@@ -9,7 +9,7 @@ from leafnet.calibration import log_softmax, novelty
 from leafnet.card import ModelCard
 
 Verdict = Literal["identified", "uncertain", "unknown", "error"]
-SURE_FROM = 0.8
+MIN_CONFIDENCE = 0.8
 
 
 @dataclass
@@ -103,7 +103,7 @@ def _answer(card: ModelCard, probabilities: np.ndarray, novelty: float, top_k: i
         return found
 
     length = int(np.count_nonzero(probabilities >= calibration.shortlist_floor))
-    listed = _best(probabilities, max(length, 1 if found.confidence >= SURE_FROM else 2))
+    listed = _best(probabilities, max(length, 1 if found.confidence >= MIN_CONFIDENCE else 2))
     found.shortlist = [taxonomy.classes[place] for place in listed]
     if novelty > calibration.novelty_limit:
         found.verdict, found.summary = "unknown", "unlike the known classes"

@@ -8,6 +8,7 @@ import numpy as np
 from leafnet.card import ModelCard
 from leafnet.errors import LeafnetError
 from leafnet.images import usable_cores
+from leafnet.runs import RunFolder
 
 CARD_PROPERTY = "leafnet"
 
@@ -32,7 +33,7 @@ class Engine(Protocol):
 def model_file(model: str | Path) -> Path:
     """The file that a run folder, a checkpoint or an exported model stands for."""
     path = Path(model).expanduser()
-    file = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
+    file = RunFolder(path).model if path.is_dir() else path
     if not file.is_file():
         raise LeafnetError(f"{file} does not exist. A model is a run folder, a .ckpt file or an exported .onnx file.")
     return file
@@ -45,6 +46,8 @@ def is_exported(file: Path) -> bool:
 def open_engine(model: str | Path, device: str | None = None) -> Engine:
     file = model_file(model)
     if is_exported(file):
+        if device not in (None, "cpu"):
+            raise LeafnetError(f"An exported model runs on the CPU. For the device '{device}', give its run instead.")
         return OnnxEngine(file)
     from leafnet.inference.torch_engine import TorchEngine
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
+from leafnet.checkpoint import save_network
 from leafnet.data.cache import open_store
 from leafnet.data.index import Index
-from leafnet.data.loader import BatchLoader
+from leafnet.data.loader import LeafDataset, evaluation_loader
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
+from leafnet.fewshot.fit import add_images
+from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.inference.engines import is_exported, model_file
 from leafnet.inference.torch_engine import TorchEngine
-from leafnet.nn.checkpoint import save_network
-from leafnet.nn.network import PrototypeNetwork
-from leafnet.progress import progress
+from leafnet.runs import RunFolder
 from leafnet.taxonomy import Taxonomy, loose_name
 
 CAVEAT = "Images were enrolled after this model was calibrated. If they were many, fit it again on all the images."
@@ -51,8 +51,8 @@ def enroll(
     file, output = model_file(model), Path(output)
     if is_exported(file):
         raise LeafnetError(f"{file} is an exported graph, with no class means. Enroll into its run, and export that.")
-    target = output if output.suffix == ".ckpt" else output / "checkpoints" / "last.ckpt"
-    if is_exported(output) or target.exists() or output.is_file() or (output / "config.yaml").exists():
+    target = output if output.suffix == ".ckpt" else RunFolder(output).checkpoint
+    if is_exported(output) or output.is_file() or RunFolder(output).taken_names():
         raise LeafnetError(f"{output} cannot take the new model. Give --output a new folder or a new .ckpt file.")
     engine = TorchEngine(file)
     network, card = engine.network, engine.card
@@ -71,18 +71,7 @@ def enroll(
         raise LeafnetError(f"{images} holds no training image that the model does not have already.")
     rows = np.array(list(fresh.values()))
     merged = _merge(card.taxonomy, index.subset(rows.tolist()))
-    labels = np.zeros(len(index), dtype=np.int64)
-    labels[rows] = merged.positions(index.taxonomy.classes[label] for label in index.labels[rows])
-
-    grown = len(merged) - len(card.taxonomy)
-    counts = torch.nn.functional.pad(network.class_counts, (0, grown))
-    sums = torch.nn.functional.pad(network.class_means, (0, 0, 0, grown)) * counts[:, None]
-    loader = BatchLoader(store, rows, labels, engine.batch_size, engine.device)
-    with torch.no_grad():
-        for pixels, classes in progress(loader, "Enrolling", len(loader), "batch"):
-            sums.index_add_(0, classes, network.pooled(pixels).mean(dim=1))
-            counts.index_add_(0, classes, counts.new_ones(len(classes)))
-    network.set_classes(sums / counts.clamp(min=1)[:, None], counts)
+    add_images(network, merged, evaluation_loader(LeafDataset(index, store, rows, engine.device), engine.batch_size))
 
     calibration = card.calibration
     calibration = calibration and replace(calibration, caveats=list(dict.fromkeys([*calibration.caveats, CAVEAT])))
@@ -107,7 +96,7 @@ def _merge(old: Taxonomy, index: Index) -> Taxonomy:
             lineages.append((*(row[given.ranks.index(rank)] for rank in old.ranks[:-1]), name))
         elif name not in old.classes:
             raise LeafnetError(
-                f"The new class '{name}' needs its {some(old.ranks[:-1])}. Give them as columns, as nested folders "
+                f"The new class '{name}' needs its {listing(old.ranks[:-1])}. Give them as columns, as nested folders "
                 "with --levels, or from a table with --taxonomy."
             )
     return Taxonomy(old.ranks, dict.fromkeys(lineages))

@@ -10,7 +10,7 @@ import torch
 
 from leafnet.data.synthetic import sample_leaves
 from leafnet.errors import LeafnetError
-from leafnet.files import atomic_file
+from leafnet.files import atomic_file, check_overwrite
 from leafnet.inference.engines import CARD_PROPERTY, OnnxEngine, Outputs, is_exported, model_file
 from leafnet.inference.torch_engine import TorchEngine
 
@@ -27,8 +27,7 @@ def export(model: str | Path, output: str | Path) -> float:
         raise LeafnetError(f"{file} is exported already. Give the run folder or checkpoint that it came from.")
     if not is_exported(output):
         raise LeafnetError(f"{output} should end in .onnx, which is how `predict` recognises it.")
-    if output.exists():
-        raise LeafnetError(f"{output} exists. Delete it, or give another --output.")
+    check_overwrite(output)
     engine = TorchEngine(file, "cpu")
     pixels = np.stack([engine.card.preprocessing.load(leaf) for leaf in sample_leaves(3)])
     expected = engine(pixels)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from leafnet.calibration import novelty
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 from leafnet.images import UnreadableImage, in_parallel
 from leafnet.inference.answers import Answer, answer
 from leafnet.inference.engines import Outputs, open_engine
@@ -23,6 +23,10 @@ class Identifier:
     Args:
         model: A run folder, a checkpoint, or a file from `leafnet export`.
         device: The torch device for a checkpoint. By default, a GPU if there is one.
+
+    Example:
+        for answer in Identifier("runs/vines").predict(["leaf.jpg", "new-photos"]):
+            print(answer.path, answer.label, answer.confidence, answer.verdict)
     """
 
     def __init__(self, model: str | Path, device: str | None = None) -> None:
@@ -91,13 +95,15 @@ class Identifier:
         """`[images, width]` unit-length features."""
         answers = self.predict(inputs, top_k=1, embeddings=True)
         if failed := [f"{each.path} ({each.error})" for each in answers if each.error]:
-            raise LeafnetError(f"These images cannot be read: {some(failed)}.")
+            raise LeafnetError(f"These images cannot be read: {listing(failed)}.")
         return np.array([each.embedding for each in answers])
 
     def _allowed(self, taxa: list[str]) -> np.ndarray:
         allowed = self.taxonomy.members(taxa)
         if not allowed.any():
-            raise LeafnetError(f"The model knows none of {some(taxa)}. Its classes are {some(self.taxonomy.classes)}.")
+            raise LeafnetError(
+                f"The model knows none of {listing(taxa)}. Its classes are {listing(self.taxonomy.classes)}."
+            )
         return allowed
 
     def unknown_names(self, taxa: Iterable[str]) -> list[str]:

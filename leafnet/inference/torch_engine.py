@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leafnet.checkpoint import Network, load_network
 from leafnet.inference.engines import Outputs
-from leafnet.nn.checkpoint import load_network
-from leafnet.nn.network import Network
+from leafnet.nn.devices import exact_float32, find_device
 
 
 class Scorer(nn.Module):
@@ -25,11 +25,13 @@ class Scorer(nn.Module):
 
 class TorchEngine:
     def __init__(self, file: Path, device: str | None = None) -> None:
-        self.device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        self.device = find_device(device)
         self.batch_size = 4 if self.device.type == "cpu" else 32
         self.network, self.card = load_network(file)
         self.scorer = Scorer(self.network).eval().to(self.device)
 
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> Outputs:
-        return Outputs(*(output.cpu().numpy() for output in self.scorer(torch.tensor(pixels, device=self.device))))
+        with exact_float32(self.device):
+            outputs = self.scorer(torch.tensor(pixels, device=self.device))
+        return Outputs(*(output.cpu().numpy() for output in outputs))

@@ -18,6 +18,9 @@ class Augmentation:
         translation: Up to this share of the side, along each axis.
         scale: The least and greatest zoom.
         shear: Up to this many degrees either way, along the horizontal.
+
+    >>> Augmentation(rotation=10, scale=(0.8, 1.2)).draw(4, np.random.default_rng(0)).shape
+    torch.Size([4, 2, 3])
     """
 
     rotation: float = 15.0

@@ -2,6 +2,7 @@
 
 import difflib
 import sys
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import torchvision
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
+from leafnet.nn.devices import HAS_CHANNELS_LAST_FAULTS, PaddedPoolingProbe, evaluation_mode
 
 # The taxonomic paper's networks that timm lacks, with the name of each one's classifier.
 TORCHVISION = {
@@ -33,7 +35,7 @@ def check_backbone_name(name: str) -> None:
     close = difflib.get_close_matches(name, [*timm.list_pretrained(), *TORCHVISION])
     raise LeafnetError(
         f"There is no backbone called '{name}'. Give a timm name or one of {', '.join(TORCHVISION)}."
-        + (f" Close names: {some(close)}." if close else "")
+        + (f" Close names: {listing(close)}." if close else "")
     )
 
 
@@ -41,6 +43,9 @@ class Backbone(nn.Module):
     """Images in, pooled features out. It starts with random weights; `load_weights` brings pretrained ones.
 
     Images are `[batch, 3, size, size]`, uint8 or floats from 0 to 1, and are normalised here.
+
+    >>> Backbone("resnet18.tv_in1k", image_size=64)(torch.rand(2, 3, 64, 64)).shape
+    torch.Size([2, 512])
     """
 
     mean: Tensor
@@ -82,7 +87,9 @@ class Backbone(nn.Module):
         except RuntimeError as error:
             raise LeafnetError(f"{file} is not a {self.name}: its tensors have other shapes.") from error
         if missing:
-            raise LeafnetError(f"{file} is not a whole {self.name}: it lacks {some(missing, 3)}. Check the backbone.")
+            raise LeafnetError(
+                f"{file} is not a whole {self.name}: it lacks {listing(missing, 3)}. Check the backbone."
+            )
 
     def _published_weights(self) -> dict[str, Tensor]:
         try:
@@ -106,24 +113,41 @@ class Backbone(nn.Module):
             raise LeafnetError(f"{file} is not a readable state dict of {self.name}. Check --model.weights.") from error
 
     def normalise(self, images: Tensor) -> Tensor:
+        scaled = images.to(self.mean.dtype)
         if images.dtype == torch.uint8:
-            images = images / 255
-        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+            scaled = scaled / 255
+        return ((scaled - self.mean) / self.std).contiguous(memory_format=self.memory_format(images.device))
+
+    def memory_format(self, device: torch.device) -> torch.memory_format:
+        """Channels-last, which is faster, except where torch before 2.14 gets its gradients wrong.
+
+        That is BatchNorm on MPS (pytorch issue 175189), and padded average pooling on CUDA (188344).
+        """
+        if HAS_CHANNELS_LAST_FAULTS and (device.type == "mps" or (device.type == "cuda" and self.pads_average_pooling)):
+            return torch.contiguous_format
+        return torch.channels_last
+
+    @cached_property
+    def pads_average_pooling(self) -> bool:
+        """Found by running, since many networks pool with a function and not with a layer."""
+        with PaddedPoolingProbe() as probe:
+            self._trial_run()
+        return probe.found
 
     def forward(self, images: Tensor) -> Tensor:
         """`[batch, width]`: what the network's own classifier would have been given."""
         return self.body(self.normalise(images))
 
-    @torch.no_grad()
     def measure_width(self) -> int:
         """The feature width, found by running: timm's `num_features` is not always it."""
-        was_training = self.training
+        return self._trial_run().shape[1]
+
+    def _trial_run(self) -> Tensor:
         try:
-            return self.eval()(self.mean.expand(1, 3, self.image_size, self.image_size)).shape[1]
+            with evaluation_mode(self):
+                return self.body(self.mean.new_zeros(1, 3, self.image_size, self.image_size))
         except (RuntimeError, AssertionError) as error:
             raise self._wrong_size(error) from error
-        finally:
-            self.train(was_training)
 
     def stages(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Four `[batch, channels, height, width]` maps from shallow to deep, and a transformer's class tokens."""

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from leafnet.data.readers.folders import subfolders
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 from leafnet.report.published import method_of, published_figure
-from leafnet.report.statistics import paired_test, wilson_interval
 from leafnet.runs import RunFolder, experiment_settings
+from leafnet.statistics import paired_test, wilson_interval
 from leafnet.tables import read_csv
 
 REPEATED = ("seed_everything", "data.split_seed", "test_curve")
@@ -40,6 +40,7 @@ class ScoredRun:
             f"{hashes.get(r['path'], '')} {Path(r['path']).name} {r['truth']}": r["label"] == r["truth"] for r in rows
         }
         settings = {key: value for key, value in experiment_settings(run.read_config()).items() if key not in REPEATED}
+        settings.setdefault("parent", None)  # Formats 1 and 2 did not record it.
         return cls(run, settings, results, part, right)
 
     @property
@@ -88,7 +89,7 @@ def compare(paths: Sequence[str | Path]) -> Comparison:
         row |= {"published": figure, "protocol": protocol} if protocol else {}
         row |= {name: str(lead.settings.get(name, "")) for name in differing}
         rows.append(row)
-        notes.append(f"Setting {number}: {some(run.run.path for run in group)}")
+        notes.append(f"Setting {number}: {listing(run.run.path for run in group)}")
         notes += [f"Setting {number}: {w}" for w in dict.fromkeys(w for run in group for w in run.results["warnings"])]
     notes.append(
         "Figures are percentages; sd is over runs. The interval joins the images' sampling error with that spread."
@@ -96,7 +97,7 @@ def compare(paths: Sequence[str | Path]) -> Comparison:
     if len(groups) > 1:
         notes.append("The difference and its p-value are against setting 1, on the images that both scored.")
     if unfinished:
-        notes.append(f"Left out, since they have not finished: {some(unfinished)}.")
+        notes.append(f"Left out, since they have not finished: {listing(unfinished)}.")
     return Comparison(rows, notes)
 
 
@@ -107,10 +108,13 @@ def _scores(group: list[ScoredRun]) -> dict[str, str]:
     # More seeds on the same images shrink the spread of the mean, but not the sampling error.
     images = max(len({image for run in group for image in run.right}), lead.scores["count"])
     gaps = np.hypot(np.array(wilson_interval(mean, images)) - mean, 1.96 * spread / np.sqrt(len(group)))
+    scored_on = lead.part.replace("_", "-")
+    if lead.scores.get("optimistic"):
+        scored_on += " (optimistic)"
+    if "part_of" in lead.scores:
+        scored_on += " (partial)"
     row = {
-        "scored on": "test"
-        if lead.part == "test"
-        else "cross-validation" + " (optimistic)" * lead.scores["optimistic"],
+        "scored on": scored_on,
         "runs": str(len(group)),
         "images": str(images),
         "top-1": f"{100 * mean:.2f}",

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from leafnet.nn.checkpoint import load_network
-from leafnet.report.statistics import reliability
+from leafnet.checkpoint import load_network
 from leafnet.runs import RunFolder
+from leafnet.statistics import reliability
 from leafnet.tables import read_csv
 
 
@@ -18,7 +18,7 @@ class RunNumbers:
 
     def __init__(self, run: RunFolder) -> None:
         self.run, self.results = run, run.read_results()
-        self.network, self.card = load_network(run.checkpoint)
+        self.network, self.card = load_network(run.model)
         self.part = next((part for part in ("test", "cross_validation") if part in self.results), None)
         self.predictions = (
             read_csv(run.predictions if self.part == "test" else run.cross_validation) if self.part else []
@@ -43,7 +43,7 @@ class RunNumbers:
     def curves(self) -> dict[str, list[tuple[float, float]]]:
         """Each logged value against the epoch."""
         curves = defaultdict(list)
-        for row in read_csv(self.run.metrics):
+        for row in self.run.read_metrics():
             for name, value in row.items():
                 if value and row["epoch"] and name not in ("epoch", "step"):
                     curves[name].append((float(row["epoch"]) + 1, float(value)))

@@ -5,22 +5,20 @@ from typing import Any
 
 import jinja2
 
-from leafnet.errors import LeafnetError
-from leafnet.files import write_text
+from leafnet.files import check_overwrite, write_text
 from leafnet.report import charts
 from leafnet.report.numbers import RunNumbers
 from leafnet.report.pictures import data_url, heat_map, thumbnail
 from leafnet.report.published import method_of
-from leafnet.report.statistics import accuracy_rows
 from leafnet.runs import RunFolder, flatten
+from leafnet.statistics import accuracy_rows
 
 MARK = '<meta name="generator" content="leafnet">'
 
 
 def write_page(template: str, output: Path, **values: Any) -> Path:
     """Fill a template, with every value escaped. Only an earlier page of leafnet's is ever replaced."""
-    if output.exists() and MARK.encode() not in output.read_bytes()[:500]:
-        raise LeafnetError(f"{output} exists, and leafnet did not write it. Give another --output.")
+    check_overwrite(output, MARK.encode())
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("leafnet.report"),
         autoescape=True,

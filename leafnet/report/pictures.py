@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from leafnet.checkpoint import Network
+from leafnet.fewshot.network import PrototypeNetwork, pool_stage
 from leafnet.images import Preprocessing, UnreadableImage, load_square
-from leafnet.nn.network import Network, PrototypeNetwork, pool_stage
 
 SIDE = 176
 

@@ -39,7 +39,8 @@ def published_figure(settings: dict[str, Any], results: dict[str, Any]) -> tuple
     data, scores = results["data"], results.get("test")
     if "benchmark" not in data or scores is None:
         return "", ""
-    if not data["as_published"] or settings.get("trainer.limit_test_batches") is not None:
+    is_partial = "part_of" in scores or settings.get("trainer.limit_test_batches") is not None
+    if not data["as_published"] or is_partial:
         return "", "withheld: not the published images"
     wanted = data["benchmark"], settings["model.backbone"], method_of(settings, scores["ranks"])
     for row in published_rows():

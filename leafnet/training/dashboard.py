@@ -10,20 +10,27 @@ from typing import Any
 import wandb
 from lightning.pytorch.loggers import WandbLogger
 
+from leafnet.files import write_text
 from leafnet.report.numbers import RunNumbers
 from leafnet.report.pictures import thumbnail
 from leafnet.runs import RunFolder, flatten
+from leafnet.training.internals import wandb_options
 
 PATIENCE_SECONDS = {"init_timeout": 30, "finish_timeout": 300}
 MOST_MISTAKES = 100
 
 
 @contextmanager
-def opened(logger: WandbLogger, folder: Path, config: dict[str, Any]) -> Iterator[wandb.Run]:
-    """Open the W&B run without ever waiting for a login, and close it, which Lightning does not."""
-    options = logger._wandb_init  # The logger takes these only in its constructor, before the run folder is known.
+def opened(logger: WandbLogger, folder: Path, config: dict[str, Any], resumable: bool) -> Iterator[wandb.Run]:
+    """Open the W&B run without ever waiting for a login, and close it, which Lightning does not.
+
+    A `resumable` run keeps its id in `folder`, and goes on under that id the next time.
+    """
+    options = wandb_options(logger)
     options["name"] = options.get("name") or folder.resolve().name
-    options["dir"] = str(folder) if options.get("dir") in (None, ".") else options["dir"]
+    options["dir"] = str(folder.resolve()) if options.get("dir") in (None, ".") else options["dir"]
+    if resumable and RunFolder(folder).wandb_id.exists() and not options.get("id"):
+        options.update(id=RunFolder(folder).wandb_id.read_text(encoding="utf-8").strip(), resume="allow")
     patience: dict[str, Any] = {
         name: seconds for name, seconds in PATIENCE_SECONDS.items() if f"WANDB_{name.upper()}" not in os.environ
     }
@@ -38,6 +45,8 @@ def opened(logger: WandbLogger, folder: Path, config: dict[str, Any]) -> Iterato
         print(f"W&B logs offline ({cause}). Upload later with `wandb login` and `wandb sync`.", file=sys.stderr)
         options["mode"] = "offline"
         experiment = logger.experiment
+    if resumable:
+        write_text(RunFolder(folder).wandb_id, experiment.id)
     experiment.config.update(flatten(config), allow_val_change=True)
     status = 1
     try:
@@ -67,7 +76,5 @@ def publish(experiment: wandb.Run, run: RunFolder) -> None:
         {"mistakes": mistakes, "class_similarity": wandb.plot.scatter(classes, "x", "y", "Class similarity")}
     )
     model = wandb.Artifact(f"model-{experiment.id}", type="model")
-    model.add_file(
-        str(run.checkpoint), policy="immutable"
-    )  # A finished run's files never change, so no copy is needed.
+    model.add_file(str(run.model), policy="immutable")  # A finished run's files never change, so no copy is needed.
     experiment.log_artifact(model)

@@ -1,6 +1,15 @@
 """The fastest safe settings for the machine at hand."""
 
+import os
+import sys
+
 import torch
+from lightning.pytorch import Trainer
+
+from leafnet.results import Hardware
+
+# A GPU with less than this to do in a step spends it waiting for the others' BatchNorm statistics.
+MIN_PIXELS_PER_GPU = 16 * 448 * 448
 
 
 def resolve_accelerator(accelerator: object) -> str:
@@ -10,18 +19,31 @@ def resolve_accelerator(accelerator: object) -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def has_fast_bf16(accelerator: str) -> bool:
-    """Whether bf16 runs in hardware. Emulated, it is slower than float32."""
-    if accelerator == "cuda":
-        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return accelerator == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+def default_precision(accelerator: str) -> str:
+    """bf16 where it runs in hardware, since emulated it is slower than float32. An older GPU gets fp16."""
+    if accelerator == "cuda" and torch.cuda.is_available():
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    if accelerator == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
+        return "bf16-mixed"
+    return "32-true"
 
 
-def fuse_sgd(optimizer: torch.optim.Optimizer) -> None:
-    """Have SGD pass over the weights once instead of four times, unless the user chose a kernel."""
-    for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else ():
-        if group["fused"] is None and group["foreach"] is None and not group["dampening"]:
-            group["fused"] = True
-            # The fused kernel fails on a weight whose first gradient comes late, as after unfreezing.
-            for weight in group["params"] if group["momentum"] else ():
-                optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+def default_gpus(available: int, batch_size: int, image_size: int) -> int:
+    """The most GPUs that share a batch evenly and each get enough of it. Windows has no NCCL, and gets one.
+
+    >>> default_gpus(8, batch_size=8, image_size=448)
+    1
+    """
+    most = 1 if sys.platform == "win32" else min(available, batch_size * image_size**2 // MIN_PIXELS_PER_GPU)
+    return max((count for count in range(1, most + 1) if batch_size % count == 0), default=1)
+
+
+def is_launched_by_cluster() -> bool:
+    """Whether torchrun or SLURM has started the processes, and so has decided their number."""
+    return torch.distributed.is_torchelastic_launched() or int(os.environ.get("SLURM_NTASKS", "1")) > 1
+
+
+def hardware_of(trainer: Trainer) -> Hardware:
+    device = trainer.strategy.root_device
+    name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+    return {"device": name, "processes": trainer.world_size, "precision": str(trainer.precision)}

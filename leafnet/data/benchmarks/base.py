@@ -1,5 +1,6 @@
 """What every benchmark shares: finding it, fetching it, and checking it against the published counts."""
 
+import inspect
 import sys
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,6 +18,9 @@ class Benchmark(LeafDataModule):
 
     Args:
         download: Fetch the data into `root` if it is not there.
+
+    Example:
+        Trainer(max_epochs=120).fit(LeafClassifier(criterion=PELLoss()), Cotton80("data", download=True))
     """
 
     title: ClassVar[str]
@@ -60,6 +64,16 @@ class Benchmark(LeafDataModule):
     def is_as_published(self) -> bool:
         """Whether every published count was found, and every official training image is trained on."""
         return len(self.index) > 0 and not self.differences and not self.val_share
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {"benchmark": self.variant, "as_published": self.is_as_published}
+
+    def as_other_data(self, split: str) -> LeafDataModule:
+        """Another copy of this benchmark is read as one, and anything else as the user's own folders or table."""
+        if self.find(unpacked(self.root)) is not None:
+            return super().as_other_data(split)
+        general = inspect.signature(LeafDataModule).parameters
+        return LeafDataModule(**{name: self.hparams[name] for name in general}).as_other_data(split)
 
     def _differences(self, index: Index) -> list[str]:
         found = {rank: len(index.taxonomy.names(rank)) for rank in index.taxonomy.ranks} | {"images": len(index)}

@@ -13,7 +13,7 @@ from leafnet.data.readers.folders import is_image, subfolders, walk
 from leafnet.data.readers.locate import locate, nearby
 from leafnet.data.readers.plantclef import Observed, read_2024, read_xml_tree
 from leafnet.data.readers.plantnet import read_v1, read_v2
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 from leafnet.taxonomy import Lineage
 
 RANKS = ("family", "genus", "species")
@@ -64,14 +64,14 @@ class ObservationBenchmark(Benchmark):
         if not self.organs:
             return whole
         if unknown := set(self.organs) - (known := set(self._organ_of_image)):
-            choices = some(sorted(known - {""}), 20) or "none, since its metadata is missing"
-            raise LeafnetError(f"{self.title} has no organ {some(sorted(unknown))}. It has: {choices}.")
+            choices = listing(sorted(known - {""}), 20) or "none, since its metadata is missing"
+            raise LeafnetError(f"{self.title} has no organ {listing(sorted(unknown))}. It has: {choices}.")
         records = (
             Record(whole.paths[row], whole.taxonomy.lineages[whole.labels[row]], whole.splits[row], whole.groups[row])
             for row, organ in enumerate(self._organ_of_image)
             if organ in self.organs
         )
-        index = Index.from_records(whole.root, whole.taxonomy.ranks, records, f"{self.title}, {some(self.organs)}")
+        index = Index.from_records(whole.root, whole.taxonomy.ranks, records, f"{self.title}, {listing(self.organs)}")
         index.warnings = whole.warnings
         return index
 

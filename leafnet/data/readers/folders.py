@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from leafnet.data.index import SPLIT_NAMES, Index, Record
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 from leafnet.images import SUFFIXES
 from leafnet.taxonomy import clean_name, natural_order
 
@@ -48,7 +48,7 @@ def find_images(folder: Path) -> tuple[list[str], list[str]]:
     """The images below a folder, and a warning if other files were passed over."""
     files = list(walk(folder))
     others = [path for path in files if not is_image(path)]
-    warnings = [f"Files that are not named as images were left out: {some(others)}."] if others else []
+    warnings = [f"Files that are not named as images were left out: {listing(others)}."] if others else []
     return [path for path in files if is_image(path)], warnings
 
 
@@ -83,7 +83,7 @@ def _has_split_folders(root: Path, paths: list[str]) -> bool:
     others = sorted(top for top in tops if clean_name(top).casefold() not in SPLIT_NAMES)
     if others and len(others) < len(tops):
         raise LeafnetError(
-            f"{root} mixes split folders ({some(sorted(tops - set(others)))}) with others ({some(others)}). "
+            f"{root} mixes split folders ({listing(sorted(tops - set(others)))}) with others ({listing(others)}). "
             "Move the others into a split, or out of the data folder."
         )
     return bool(tops) and not others

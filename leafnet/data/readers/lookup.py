@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from leafnet.data.index import Index
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 from leafnet.tables import open_table
 from leafnet.taxonomy import KNOWN_RANKS, Lineage, Taxonomy, clean_name, loose_name
 
@@ -37,7 +37,9 @@ def join_taxonomy(index: Index, file: Path, encoding: str = "utf-8-sig") -> Inde
     adds_genus = key == "genus" and "genus" not in ranks
     kept = [(genus_of(row[start]),) * adds_genus + row[start:] for row in index.taxonomy.lineages]
     if missing := sorted({row[0] for row in kept if loose_name(row[0]) not in parents}):
-        raise LeafnetError(f"{file} has no row for the {key} {some(missing, 20)}. Add each, or correct its spelling.")
+        raise LeafnetError(
+            f"{file} has no row for the {key} {listing(missing, 20)}. Add each, or correct its spelling."
+        )
     for name, *_ in kept:
         if len(found := parents[loose_name(name)]) > 1:
             lines = " and ".join(sorted("/".join(lineage) for lineage in found))

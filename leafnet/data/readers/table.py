@@ -6,7 +6,7 @@ from pathlib import Path
 
 from leafnet import tables
 from leafnet.data.index import SPLIT_NAMES, Index, Record
-from leafnet.errors import LeafnetError, some
+from leafnet.errors import LeafnetError, listing
 from leafnet.taxonomy import KNOWN_RANKS, Lineage, clean_name
 
 CLASS_COLUMNS = ("label", "cultivar", "species")
@@ -18,7 +18,7 @@ def find_table(root: Path) -> Path | None:
         return root
     found = sorted(file for file in root.glob("[lL][aA][bB][eE][lL][sS].*") if file.suffix.lower() in tables.SUFFIXES)
     if len(found) > 1:
-        raise LeafnetError(f"{root} holds {some(file.name for file in found)}. Give the path of the one to use.")
+        raise LeafnetError(f"{root} holds {listing(file.name for file in found)}. Give the path of the one to use.")
     return found[0] if found else None
 
 
@@ -75,7 +75,7 @@ def _rank_columns(table: tables.Table) -> list[str]:
     finest = next((column for column in CLASS_COLUMNS if column in table), None)
     if finest is None:
         raise LeafnetError(
-            f"{table.path} has no column called label, cultivar or species; it has {some(table.header, 20)}. "
+            f"{table.path} has no column called label, cultivar or species; it has {listing(table.header, 20)}. "
             "Rename one, or name the class column with --data.levels."
         )
     return [rank for rank in KNOWN_RANKS[: KNOWN_RANKS.index(finest) + 1] if rank in table]

@@ -25,6 +25,11 @@ class PELLoss(nn.Module):
         t1: The temperature of the logits.
         t2: The temperature of the cosines.
         form: `released` follows the authors' code, `printed` the paper's equations.
+
+    >>> bank = PrototypeBank(classes=2, width=2)
+    >>> bank.initialise([(torch.eye(2), torch.tensor([0, 1]))])
+    >>> PELLoss()(torch.zeros(1, 2), torch.tensor([0]), features=torch.tensor([[1.0, 0.0]]), bank=bank)
+    tensor(0.6815)
     """
 
     def __init__(
@@ -38,7 +43,7 @@ class PELLoss(nn.Module):
     @torch.no_grad()
     def target(self, labels: Tensor, features: Tensor, bank: PrototypeBank) -> Tensor:
         """The `[batch, classes]` enhanced labels."""
-        similarity = (bank(features) / self.t2).softmax(dim=1)
+        similarity = (full_precision(bank(features)) / self.t2).softmax(dim=1)
         mixed = similarity.scatter_add(1, labels[:, None], similarity.new_full((len(labels), 1), self.beta))
         return (mixed / self.t1).softmax(dim=1) if self.form == "released" else mixed
 

@@ -29,8 +29,6 @@ class TaxonomicLoss(nn.Module):
     tensor(0.6931)
     """
 
-    ancestors: Tensor
-
     def __init__(
         self,
         taxonomy: Taxonomy | None = None,
@@ -61,14 +59,14 @@ class TaxonomicLoss(nn.Module):
         self.taxonomy = taxonomy
         self.finest_weight = weights.pop(taxonomy.ranks[-1], 0.0)
         ancestors = np.array([taxonomy.ancestors(rank) for rank in weights], np.int64).reshape(-1, len(taxonomy))
-        self.register_buffer("ancestors", torch.from_numpy(ancestors), persistent=False)
+        self.ancestors = torch.from_numpy(ancestors)  # Not a buffer: weight averaging would round it to other taxa.
         self.coarse_weights = list(weights.values())
 
     def forward(self, logits: Tensor, labels: Tensor, **extras: Any) -> Tensor:
         """`logits` is `[batch, classes]` and `labels` `[batch]`. `features` and `bank` are passed on to `base`."""
         if self.taxonomy is None:
             raise LeafnetError("Outside LeafClassifier, give the tree yourself: TaxonomicLoss(taxonomy).")
-        logits = full_precision(logits)
+        logits, self.ancestors = full_precision(logits), self.ancestors.to(logits.device)
         # [ranks, batch, classes]. Summing in log space stays finite where the probabilities underflow.
         outside_true_taxon = self.ancestors[:, None, :] != self.ancestors[:, labels, None]
         log_probabilities = logits.log_softmax(dim=1).masked_fill(outside_true_taxon, -torch.inf).logsumexp(dim=2)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from leafnet import distributed
-from leafnet.nn.whitening import ClassSums, Whitening
+from leafnet.fewshot.whitening import ClassSums, Whitening
 from leafnet.progress import progress
 
 SHRINKAGES = [1.0, 0.1, 0.01, 10.0]
@@ -35,7 +35,7 @@ class Choice:
     whitenings: list[Whitening]
     class_means: Tensor
     class_counts: Tensor
-    places: np.ndarray
+    indices: np.ndarray
     logits: Tensor
     similarity: Tensor
 
@@ -54,7 +54,7 @@ class PrototypeSearch:
     def __init__(
         self, classes: int, widths: list[int], view_options: list[int], labels: np.ndarray, folds: np.ndarray
     ) -> None:
-        self.widths, self.view_options = widths, view_options
+        self.classes, self.widths, self.view_options = classes, widths, view_options
         self.labels, self.folds = torch.from_numpy(labels), torch.from_numpy(folds)
         fold_count = int(folds.max()) + 1
         # [views][block][fold]
@@ -64,21 +64,21 @@ class PrototypeSearch:
         np.add.at(in_fold, (labels, folds), 1)
         self.scorable = np.flatnonzero(in_fold[labels, folds] < in_fold.sum(axis=1)[labels])
         size = min(MAX_SAMPLE, max(MAX_SCORES // classes, 200))
-        self.places = np.sort(np.random.default_rng(0).permutation(self.scorable)[:size])
+        self.indices = np.sort(np.random.default_rng(0).permutation(self.scorable)[:size])
         self.slots = torch.full((len(labels),), -1)
-        self.slots[self.places] = torch.arange(len(self.places))
-        self.sample = torch.zeros(len(view_options), len(self.places), sum(widths))
+        self.slots[self.indices] = torch.arange(len(self.indices))
+        self.sample = torch.zeros(len(view_options), len(self.indices), sum(widths))
         self.waiting: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, pooled: Tensor, places: list[int]) -> None:
-        """Take `[images, views, width]` features of the images at `places`."""
-        self.waiting.append((pooled.cpu(), torch.tensor(places, dtype=torch.long)))
+    def add(self, pooled: Tensor, indices: list[int]) -> None:
+        """Take `[images, views, width]` features of the images at `indices`."""
+        self.waiting.append((pooled.cpu(), torch.tensor(indices, dtype=torch.long)))
         if sum(len(rows) for _, rows in self.waiting) >= 512:  # Large products are far cheaper for each image.
             self._flush()
 
-    def add_noise(self, changes: Tensor, places: list[int]) -> None:
+    def add_noise(self, changes: Tensor, indices: list[int]) -> None:
         """Take `[images, width]` changes in those images' features that say nothing of their classes."""
-        folds = self.folds[places]
+        folds = self.folds[indices]
         for by_block in self.sums:
             for block, by_fold in zip(changes.cpu().split(self.widths, dim=1), by_block, strict=True):
                 for fold, sums in enumerate(by_fold):
@@ -87,9 +87,9 @@ class PrototypeSearch:
     def _flush(self) -> None:
         if not self.waiting:
             return
-        pooled, places = (torch.cat(parts) for parts in zip(*self.waiting, strict=True))
+        pooled, indices = (torch.cat(parts) for parts in zip(*self.waiting, strict=True))
         self.waiting = []
-        slots, labels, folds = self.slots[places], self.labels[places], self.folds[places]
+        slots, labels, folds = self.slots[indices], self.labels[indices], self.folds[indices]
         for option, views in enumerate(self.view_options):
             features = pooled[:, :views].mean(dim=1)
             self.sample[option, slots[slots >= 0]] = features[slots >= 0]
@@ -103,7 +103,7 @@ class PrototypeSearch:
         for sums in itertools.chain.from_iterable(itertools.chain.from_iterable(self.sums)):
             for part in (sums.counts, sums.sums, sums.products):
                 distributed.sum_across_processes(part)
-        labels, folds = self.labels[self.places], self.folds[self.places]
+        labels, folds = self.labels[self.indices], self.folds[self.indices]
 
         # The defaults (every view, shrinkage 1) come first, and give way to a gain of half a standard error.
         best = None
@@ -129,15 +129,15 @@ class PrototypeSearch:
             whitenings=[total.whitenings([shrinkage])[0] for total in totals],
             class_means=torch.cat([total.means for total in totals], dim=1),
             class_counts=totals[0].counts,
-            places=self.places,
+            indices=self.indices,
             logits=similarity * weights.sum(),
             similarity=similarity,
         )
 
     def _held_out_cosines(self, option: int) -> list[Tensor]:
         """For each shrinkage, `[sample, classes, blocks]`."""
-        classes, folds = len(self.sums[0][0][0].counts), self.folds[self.places]
-        cosines = [torch.zeros(len(self.places), classes, len(self.widths)) for _ in SHRINKAGES]
+        classes, folds = self.classes, self.folds[self.indices]
+        cosines = [torch.zeros(len(self.indices), classes, len(self.widths)) for _ in SHRINKAGES]
         for block, features in enumerate(self.sample[option].split(self.widths, dim=1)):
             for fold in folds.unique():
                 rest = reduce(add, (sums for other, sums in enumerate(self.sums[option][block]) if other != fold))

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, normalize
 
 from leafnet.data.splits import make_folds
-from leafnet.nn.network import view_of
+from leafnet.fewshot.network import view_of
+from leafnet.fewshot.whitening import whitening_matrix
 
 SKETCH_SIDE = 56
-SAME_PICTURE_FROM = 0.9
+MIN_CORRELATION = 0.9
 CHUNK = 1024
 
 
@@ -39,7 +40,7 @@ def near_duplicates(sketch: Tensor) -> list[tuple[int, int]]:
             likeness, nearest = (unit(view_of(coarse[rows], view)) @ outlines.T).topk(min(4, len(sketch)))
             near = (likeness > 0.95) & (nearest != rows[:, None])
             firsts, seconds = rows[:, None].expand_as(nearest)[near], nearest[near]
-            same = (unit(view_of(detail[firsts], view)) * unit(detail[seconds])).sum(dim=1) > SAME_PICTURE_FROM
+            same = (unit(view_of(detail[firsts], view)) * unit(detail[seconds])).sum(dim=1) > MIN_CORRELATION
             pairs |= {
                 (min(a, b), max(a, b)) for a, b in zip(firsts[same].tolist(), seconds[same].tolist(), strict=True)
             }
@@ -59,12 +60,12 @@ def background_accuracy(
     folds, classes = torch.from_numpy(make_folds(labels, groups, hashes, 3, 0)[0]), torch.from_numpy(labels)
     # Whitened, so that a slight tint counts for as much as a large change of brightness.
     centred = colours - colours.mean(dim=0)
-    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
-    places = centred @ axes / (variances.clamp(min=0) + 0.05 * variances.mean() + 1).sqrt()
+    covariance = centred.T @ centred / len(centred)
+    whitened = centred @ whitening_matrix(covariance, 0.05 * float(covariance.diagonal().mean()) + 1)
     right = chance = 0.0
     for rows in torch.arange(len(labels)).split(CHUNK):
         elsewhere, same_class = folds[rows, None] != folds, classes[rows, None] == classes
-        distances = torch.cdist(places[rows], places).masked_fill(~elsewhere, torch.inf)
+        distances = torch.cdist(whitened[rows], whitened).masked_fill(~elsewhere, torch.inf)
         # Equal borders share the vote, so that plain white paper scores as chance does.
         nearest = elsewhere & (distances <= distances.amin(dim=1, keepdim=True) + 1e-2)
         right += float(((nearest & same_class).sum(dim=1) / nearest.sum(dim=1).clamp(min=1)).sum())
@@ -88,19 +89,18 @@ def label_doubts(blocks: Sequence[Tensor], labels: np.ndarray) -> tuple[np.ndarr
     for block in blocks:
         spread = block.std(dim=0)
         standard = (block - block.mean(dim=0)) / (spread + 1e-3 * spread.mean() + 1e-8)
-        variances, axes = torch.linalg.eigh(standard.T @ standard / len(standard))
-        unit = normalize(standard @ axes / (variances.clamp(min=0) + 3).sqrt())
+        unit = normalize(standard @ whitening_matrix(standard.T @ standard / len(standard), 3))
         agreement = sum(float((classes[near.argmax(dim=1)] == classes[rows]).sum()) for rows, near in _cosines(unit))
         parts.append(unit * ((agreement + 1) / len(labels)) ** 2)
     doubts, nearest = [], []
-    # In a large class two or three wrong labels could vouch for each other, so more neighbours are heard.
+    # In a large class two or three wrong labels could vouch for each other, so more neighbours are counted.
     sizes = classes.bincount()[classes]
-    voices = ((sizes - 1) // 4).clamp(1, 5)
+    neighbours = ((sizes - 1) // 4).clamp(1, 5)
     for rows, cosines in _cosines(normalize(torch.cat(parts, dim=1))):
         same_class, most = classes[rows, None] == classes, min(5, len(labels))
         own, other = (cosines.masked_fill(hidden, -2).topk(most) for hidden in (~same_class, same_class))
-        heard = (torch.arange(most) < voices[rows, None]) / voices[rows, None]
-        margin = ((other.values - own.values) * heard).sum(dim=1)
+        weights = (torch.arange(most) < neighbours[rows, None]) / neighbours[rows, None]
+        margin = ((other.values - own.values) * weights).sum(dim=1)
         doubts.append(torch.where(sizes[rows] > 1, margin, 0))  # A class of one has nothing to be compared with.
         nearest.append(other.indices[:, 0])
     return torch.cat(doubts).numpy(), torch.cat(nearest).numpy()

@@ -12,11 +12,20 @@ from torch import Tensor
 
 from leafnet.card import ModelCard
 from leafnet.errors import LeafnetError
+from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.files import atomic_file
-from leafnet.nn.network import Network, build_network
+from leafnet.nn.network import LinearNetwork
 
 CARD_KEY = "_extra_state"  # Where torch keeps what a module's `get_extra_state` returns.
 PREFIX = "network."
+
+Network = LinearNetwork | PrototypeNetwork
+
+
+def build_network(classes: int, kind: str, **spec: Any) -> Network:
+    """The architecture that a network's `spec()` described, with random weights, channels last."""
+    network = PrototypeNetwork(classes, **spec) if kind == "prototypes" else LinearNetwork(classes, **spec)
+    return network.to(memory_format=torch.channels_last)
 
 
 def card_tensor(card: ModelCard) -> Tensor:
@@ -28,6 +37,17 @@ def card_of(state: Mapping[str, Any], source: object = "The checkpoint") -> Mode
     if not isinstance(state.get(CARD_KEY), Tensor):
         raise LeafnetError(f"{source} was not written by leafnet. For a backbone's weights, use --model.weights.")
     return ModelCard.from_json(state[CARD_KEY].cpu().numpy().tobytes(), source)
+
+
+def network_state(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The network's own state dict, out of a checkpoint's."""
+    return {key.removeprefix(PREFIX): value for key, value in state.items() if key.startswith(PREFIX)}
+
+
+def weights_checksum(state: Mapping[str, Tensor]) -> int:
+    """Changes with any weight, and is the same on every device: the bits are added as integers, which is exact."""
+    sums = [tensor.detach().float().view(torch.int32).sum() for tensor in state.values()]
+    return hash(tuple(torch.stack(sums).tolist()))
 
 
 def write_checkpoint(checkpoint: Mapping[str, Any], file: Path) -> None:
@@ -57,7 +77,7 @@ def load_network(file: Path) -> tuple[Network, ModelCard]:
     state = read_checkpoint(file)["state_dict"]
     card = card_of(state, file)
     network = build_network(len(card.taxonomy), **card.network)
-    network.load_state_dict({key.removeprefix(PREFIX): value for key, value in state.items() if key.startswith(PREFIX)})
+    network.load_state_dict(network_state(state))
     return network.eval(), card
 
 

@@ -50,17 +50,21 @@ class ClassSums:
         level = within.diagonal().mean().clamp(min=1e-2)
         # Every class counts alike in the centre, or a class with most of the images would sit on it.
         centre = means[counts > 0].mean(dim=0)
-        identity = torch.eye(len(within), dtype=torch.float64)
         found = []
         for shrinkage in shrinkages:
-            ridge = shrinkage * level
-            while (factor := torch.linalg.cholesky_ex(within + ridge * identity)).info and ridge < 1e6:
-                ridge = ridge * 10  # Rounding can outweigh the ridge in a channel that hardly varies.
             whitening = Whitening(len(within))
             whitening.centre.copy_(centre)
-            whitening.matrix.copy_(torch.linalg.solve_triangular(factor.L, identity, upper=False).T / spread[:, None])
+            whitening.matrix.copy_(whitening_matrix(within, float(shrinkage * level)) / spread[:, None])
             found.append(whitening)
         return found
+
+
+def whitening_matrix(covariance: Tensor, ridge: float) -> Tensor:
+    """A `[width, width]` matrix W with `W @ W.T = inverse(covariance + ridge * I)`."""
+    identity = torch.eye(len(covariance), dtype=covariance.dtype)
+    while (factor := torch.linalg.cholesky_ex(covariance + ridge * identity)).info and ridge < 1e6:
+        ridge *= 10  # Rounding can outweigh the ridge in a channel that hardly varies.
+    return torch.linalg.solve_triangular(factor.L, identity, upper=False).T
 
 
 class Whitening(nn.Module):

@@ -58,17 +58,6 @@ def paired_test(differences: Sequence[float] | np.ndarray) -> float:
     return float((1 + np.sum(np.abs(totals) >= abs(values.sum()) - 1e-6)) / (1 + len(totals)))
 
 
-def auroc(higher: Sequence[float] | np.ndarray, lower: Sequence[float] | np.ndarray) -> float:
-    """The chance that a value from `higher` exceeds one from `lower`; a tie counts half.
-
-    >>> auroc([2, 3], [1, 2])
-    0.875
-    """
-    ordered = np.sort(lower)
-    below = np.searchsorted(ordered, higher, "left") + np.searchsorted(ordered, higher, "right")
-    return float(below.mean() / 2 / len(ordered))
-
-
 def reliability(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> tuple[list[dict[str, float]], float]:
     """Each occupied bin's count, mean confidence and accuracy; and the expected calibration error."""
     bin_of = np.minimum((confidence * bins).astype(int), bins - 1)

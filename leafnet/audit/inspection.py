@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from leafnet.audit import doubts
 from leafnet.data.cache import ImageStore, UnreadableFiles, open_store
 from leafnet.data.checks import alike_names, identical_files, split_warnings
 from leafnet.data.index import SPLITS, Index, TaxonomyConflict
-from leafnet.data.loader import BatchLoader
+from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader
 from leafnet.data.readers.collection import read_collection
 from leafnet.errors import LeafnetError
-from leafnet.files import write_json
+from leafnet.fewshot.network import PrototypeNetwork
+from leafnet.files import check_overwrite, write_json
 from leafnet.images import Preprocessing
-from leafnet.nn.network import PrototypeNetwork
+from leafnet.nn.devices import exact_float32, find_device
 from leafnet.progress import progress
-from leafnet.report import doubts
 from leafnet.report.page import write_page
 from leafnet.report.pictures import thumbnail
-from leafnet.report.statistics import wilson_interval
+from leafnet.statistics import wilson_interval
 
 # The same as quick.yaml's, so that the two share one cache.
 PREPROCESSING = Preprocessing(224, "pad")
@@ -89,8 +90,7 @@ class Inspection:
                 found=self,
                 picture=lambda path: thumbnail(Path(self.root, path)),
             )
-        if output.exists() and not output.read_bytes().startswith(b'{\n  "root":'):
-            raise LeafnetError(f"{output} exists, and holds something else. Give another --output.")
+        check_overwrite(output, b'{\n  "root":')
         write_json(output, asdict(self))
         return output
 
@@ -148,15 +148,14 @@ def _class_counts(index: Index) -> list[dict[str, Any]]:
 
 def _duplicate(index: Index, first: int, second: int, kind: str) -> dict[str, Any]:
     faults = ["under two labels"] if index.labels[first] != index.labels[second] else []
-    faults += [f"across {index.splits[first]} and {index.splits[second]}"] * int(
-        index.splits[first] != index.splits[second]
-    )
+    if index.splits[first] != index.splits[second]:
+        faults.append(f"across {index.splits[first]} and {index.splits[second]}")
     remark = ", ".join([kind, *faults])
     return {"first": index.paths[first], "second": index.paths[second], "remark": remark, "serious": bool(faults)}
 
 
-def _loader(index: Index, store: ImageStore, rows: np.ndarray, device: torch.device) -> BatchLoader:
-    return BatchLoader(store, rows, index.labels, 8, device)
+def _loader(index: Index, store: ImageStore, rows: np.ndarray, device: torch.device) -> LeafLoader:
+    return evaluation_loader(LeafDataset(index, store, rows, device), 8)
 
 
 @torch.no_grad()
@@ -164,12 +163,14 @@ def stage_features(
     index: Index, store: ImageStore, rows: np.ndarray, backbone: str, weights: str | None = None
 ) -> list[torch.Tensor]:
     """The pooled stages of a frozen backbone, a `[len(rows), width]` block each."""
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = find_device()
     network = PrototypeNetwork(1, [(backbone, store.preprocessing.image_size)])
     network.backbones[0].load_weights(weights)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     batches = progress(_loader(index, store, rows, device), "Extracting features", unit="batch")
-    return list(torch.cat([network.pooled(images)[:, 0].cpu() for images, _ in batches]).split(network.widths, dim=1))
+    with exact_float32(device):
+        features = torch.cat([network.pooled(images)[:, 0].cpu() for images, _ in batches])
+    return list(features.split(network.widths, dim=1))
 
 
 def _suspects(index: Index, store: ImageStore, backbone: str, weights: str | None) -> list[dict[str, Any]]:

@@ -29,7 +29,6 @@ class RankAccuracy(Metric):
 
     full_state_update = False
     higher_is_better = True
-    ancestors: Tensor
     seen: Tensor
     hits: Tensor
 
@@ -37,13 +36,14 @@ class RankAccuracy(Metric):
         super().__init__(sync_on_compute=sync_on_compute)
         self.taxonomy, self.rule = taxonomy, rule
         ancestors = np.stack([taxonomy.ancestors(rank) for rank in taxonomy.ranks])
-        self.register_buffer("ancestors", torch.from_numpy(ancestors), persistent=False)
+        self.ancestors = torch.from_numpy(ancestors)  # Not a buffer: weight averaging would round it to other taxa.
         self.add_state("seen", torch.zeros(len(taxonomy), dtype=torch.int32), "sum")
         # [top-1 or top-5, ranks, true class]
         self.add_state("hits", torch.zeros(2, *ancestors.shape, dtype=torch.int32), "sum")
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         """`logits` is `[batch, classes]` and `labels` `[batch]`. All ranks are scored at once, with no host sync."""
+        self.ancestors = self.ancestors.to(logits.device)
         scores = logits.detach().float()
         scores = scores.softmax(dim=1) if self.rule == "sum" else scores
         # [ranks, batch, taxa], padded with -inf past each rank's last taxon.
@@ -70,11 +70,6 @@ class RankAccuracy(Metric):
                 "class_averaged": float(np.mean(right[sizes > 0] / sizes[sizes > 0])) if count else 0.0,
             }
         return scores
-
-
-def summarise(by_rank: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The finest rank's scores, then every rank's under its name, as in results.json."""
-    return {**by_rank[next(reversed(by_rank))], "ranks": list(by_rank), **by_rank}
 
 
 def loggable(stage: str, by_rank: dict[str, dict[str, Any]]) -> dict[str, float]:

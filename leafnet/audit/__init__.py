@@ -1,0 +1,1 @@
+"""What `inspect` finds in a data set."""

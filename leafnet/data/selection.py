@@ -1,0 +1,53 @@
+"""Which images count toward a score: none that the model was trained on, and each of the others once."""
+
+from collections.abc import Collection, Sequence, Sized
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from leafnet.data.loader import Batch
+from leafnet.distributed import process_rank, world_size
+
+
+def select_scored(hashes: Sequence[str], trained: Collection[str], own_training: Collection[str] = ()) -> np.ndarray:
+    """Mark the images to score, by their content hashes.
+
+    Args:
+        hashes: The images on offer.
+        trained: Every image that the model was trained on, in its own run or an earlier one.
+        own_training: If the images are a split of the model's own run, that run's training images. Such a split is
+            scored as it stands, so that a benchmark keeps its count; the run's warnings report any overlap.
+
+    >>> select_scored(["a", "b", "c"], trained=["a", "b"], own_training=["b"]).tolist()
+    [False, True, True]
+    """
+    excluded = set(trained) - set(own_training)
+    return np.array([digest not in excluded for digest in hashes], dtype=bool)
+
+
+class Shard:
+    """Follows this process through one pass over a loader, and gives each image to exactly one process."""
+
+    def __init__(self, loader: Any) -> None:
+        sampler = getattr(loader, "sampler", None)
+        self.is_distributed = isinstance(sampler, DistributedSampler)
+        dataset = sampler.dataset if isinstance(sampler, DistributedSampler) else getattr(loader, "dataset", None)
+        self.total = len(dataset) if isinstance(dataset, Sized) else None
+        self.seen = 0
+
+    def take(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the next batch that this process counts, and their indices in the data set."""
+        indices = batch.indices if isinstance(batch, Batch) else self._next_indices(len(batch[1]))
+        # A DistributedSampler pads with images that belong to other processes, so this also drops the padding.
+        rows = np.flatnonzero(indices % world_size() == process_rank())
+        return rows, indices[rows]
+
+    def _next_indices(self, count: int) -> np.ndarray:
+        """Another loader's batch does not say which images it holds, so they are numbered as they arrive."""
+        arrivals = np.arange(self.seen, self.seen + count)
+        self.seen += count
+        interleaved = arrivals * world_size() + process_rank()
+        if self.total is None:  # A stream shares itself out.
+            return interleaved
+        return interleaved % self.total if self.is_distributed else arrivals

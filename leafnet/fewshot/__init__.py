@@ -1,0 +1,1 @@
+"""The frozen method: whitened prototypes on pretrained features. It needs no Lightning."""

@@ -1,0 +1,70 @@
+"""What differs between devices, so that a network gives the same result on each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from leafnet.errors import LeafnetError
+
+HAS_CHANNELS_LAST_FAULTS = torch.__version__ < "2.14"
+
+
+def find_device(name: str | None = None) -> torch.device:
+    """The named device, once it has been seen to work. By default, a GPU if there is one."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name is None:
+        return accelerator or torch.device("cpu")
+    try:
+        torch.ones(1, device=name).cpu()
+    except Exception as error:  # Each missing backend raises its own type.
+        count = torch.accelerator.device_count() if accelerator else 0
+        present = ", ".join(["cpu", *(f"{accelerator}:{number}" for number in range(count))])
+        raise LeafnetError(f"There is no device '{name}' here. Give --device one of: {present}.") from error
+    return torch.device(name)
+
+
+@contextmanager
+def exact_float32(device: torch.device) -> Iterator[None]:
+    """No autocast, and no TF32, which CUDA convolutions use by default and whose rounding a whitening magnifies."""
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul] if device.type == "cuda" else []  # type: ignore[attr-defined]
+    earlier = [backend.fp32_precision for backend in backends]
+    searches_algorithms = torch.backends.cudnn.benchmark
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        torch.backends.cudnn.benchmark = False  # The search takes longer than one pass over a small data set.
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = searches_algorithms
+        for backend, precision in zip(backends, earlier, strict=True):
+            backend.fp32_precision = precision
+
+
+@contextmanager
+def evaluation_mode(network: nn.Module) -> Iterator[None]:
+    """`eval()` without gradients. Afterwards every layer is in its own earlier mode again."""
+    modes = [(module, module.training) for module in network.modules()]
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+class PaddedPoolingProbe(torch.overrides.TorchFunctionMode):
+    """Notes whether the code run inside it calls `avg_pool2d` with padding."""
+
+    found = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is nn.functional.avg_pool2d:
+            padding = args[3] if len(args) > 3 else kwargs.get("padding", 0)
+            self.found |= bool(torch.tensor(padding).any())
+        return function(*args, **kwargs)
