@@ -36,7 +36,7 @@ def probe(root, file):
         data, backbone = LeafDataModule(root, 224, crop_share=1), Backbone("vit_small_patch14_dinov2.lvd142m", 224)
         backbone.eval().load_weights()
         with torch.no_grad():
-            features = torch.cat([backbone(images) for images, _ in data.loader(np.arange(len(data.index)))])
+            features = torch.cat([backbone(images) for images, _ in data.predict_dataloader()])
         train, test, labels = data.rows("train"), data.rows("test"), data.index.labels
         model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)).fit(features[train], labels[train])
         scores = {"accuracy": model.score(features[test], labels[test]), "count": len(test)}

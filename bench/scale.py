@@ -143,8 +143,8 @@ def time_prototypes():
         drawn = (noise[torch.randint(4096, (len(rows),))] + noise[torch.randint(4096, (len(rows),))]) / 2
         search.add(means[labels[rows], None] + drawn, rows.tolist())
     choice = search.choose()
-    right = (choice.logits.argmax(dim=1).numpy() == labels[choice.places]).mean()
-    found = f"{right:.1%} right on {len(choice.places)} cross-validated synthetic features"
+    right = (choice.logits.argmax(dim=1).numpy() == labels[choice.indices]).mean()
+    found = f"{right:.1%} right on {len(choice.indices)} cross-validated synthetic features"
     return {"seconds": f"{time.perf_counter() - started:.0f}", "peak GB": f"{peak_gb():.2f}", "found": found}
 
 

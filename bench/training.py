@@ -29,6 +29,7 @@ from leafnet.training.hardware import default_precision
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LOOPS = ["plain", "tuned", "tuned, compiled", "bare step", "bare step, compiled", "leafnet", "leafnet, compiled"]
 COTTON_IMAGES, COTTON_CLASSES = 240, 80
+GRAPHS = "--model.cuda_graphs true"
 
 
 class Case(NamedTuple):
@@ -112,7 +113,7 @@ def as_one_graph(step, *batch):
 
 def fit_flags(case, size, epochs):
     flags = f"fit --config pel.yaml --model.backbone {case.backbone} --model.pretrained false --data.test_share 0"
-    return f"{flags} --data.image_size {size} --data.batch_size {case.batch} --trainer.max_epochs {epochs}"
+    return f"{flags} --data.image_size {size} --data.batch_size {case.batch} --trainer.max_epochs {epochs} {GRAPHS}"
 
 
 def through_leafnet(case, folder, size, clock):

@@ -29,7 +29,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:Training goes on"),
 ]
 ON_GPU = QUIET | {"accelerator": "cuda", "devices": 1, "enable_checkpointing": False}
-RANDOM = "--model.pretrained false --trainer.enable_progress_bar false"
+RANDOM = "--model.pretrained false --trainer.enable_progress_bar false --model.cuda_graphs true"
 SMALL = f"fit --config pel.yaml {RANDOM} --model.backbone test_resnet --data.image_size 64"
 
 
@@ -170,14 +170,14 @@ def test_a_step_never_waits_for_the_device(leaves):
         Trainer(max_epochs=1, precision="bf16-mixed", **ON_GPU),
     )
     try:
-        trainer.fit(LeafClassifier("test_resnet", pretrained=False, criterion=Watch()), data)
+        trainer.fit(LeafClassifier("test_resnet", pretrained=False, criterion=Watch(), cuda_graphs=True), data)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.global_step == 7
 
 
 def test_the_tuner_foreign_data_and_prediction():
-    model, trainer = LeafClassifier("test_resnet", pretrained=False), Trainer(max_epochs=2, **ON_GPU)
+    model, trainer = LeafClassifier("test_resnet", pretrained=False, cuda_graphs=True), Trainer(max_epochs=2, **ON_GPU)
     Tuner(trainer).lr_find(model, datamodule=Noise(), num_training=15)
     trainer.fit(model, Noise())
     logits = torch.cat(trainer.predict(model, Noise().test_dataloader()))

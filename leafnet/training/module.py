@@ -82,7 +82,7 @@ class LeafClassifier(LightningModule):
         rank_rule: RankRule = "ancestor",
         frozen: FrozenPrototypes | None = None,
         compile: bool | None = None,
-        cuda_graphs: bool = True,
+        cuda_graphs: bool = False,
     ) -> None:
         super().__init__()
         check_backbone_name(backbone)
