@@ -56,6 +56,7 @@ CALLBACKS = {
     "Timer": [],
     "WeightAveraging": [],
 }
+NEEDS = {"DeviceStatsMonitor": "psutil", "RichModelSummary": "rich", "RichProgressBar": "rich"}
 REFUSED_CALLBACKS = ["BatchSizeFinder", "LearningRateFinder"]
 BASE_CLASSES = ["BaseFinetuning", "BasePredictionWriter", "Callback", "Checkpoint", "ProgressBar"]
 
@@ -94,6 +95,7 @@ def test_a_flag_works(fit, leaves, options):
 
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_a_callback_works(fit, leaves, name):
+    pytest.importorskip(NEEDS.get(name, "lightning"))
     callback = getattr(callbacks, name)(*CALLBACKS[name])
     results = fit(callbacks=callback, enable_progress_bar="ProgressBar" in name, log_every_n_steps=2)
     assert_sound(results, leaves)

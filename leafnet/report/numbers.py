@@ -110,6 +110,7 @@ class RunNumbers:
         similarity, count = self.class_similarity, len(self.class_similarity)
         links = min(7, count)
         rows, columns = np.repeat(np.arange(count), links), np.argpartition(-similarity, links - 1)[:, :links].ravel()
+        rows, columns = rows.astype(np.int32), columns.astype(np.int32)  # scipy before 1.15 takes no other.
         graph = csr_array((np.abs(1 - similarity[rows, columns]) + 1e-6, (rows, columns)), shape=(count, count))
         paths = dijkstra(graph, directed=False, indices=np.linspace(0, count - 1, min(count, 200)).astype(int)).T
         squares = np.where(np.isfinite(paths), paths, 1.5 * paths[np.isfinite(paths)].max()) ** 2
