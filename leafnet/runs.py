@@ -147,9 +147,14 @@ class RunFolder:
             if changes := listing((f"{key}: {then.get(key)} then, {now.get(key)} now" for key in changed), 3):
                 raise LeafnetError(f"{self.path} holds a run with another config ({changes}). Use a new --run_dir.")
 
-    def check_same_data(self, table: list[dict[str, Any]]) -> None:
+    def check_same_data(self, table: list[dict[str, Any]], with_split: bool = True) -> None:
         """Refuse to resume or reprint a run whose images, labels or split are no longer those of split.csv."""
-        if not (self.checkpoint.exists() and self.split.exists()) or (stored := read_csv(self.split)) == table:
+        if not (self.checkpoint.exists() and self.split.exists()):
+            return
+        stored = read_csv(self.split)
+        if not with_split:
+            stored, table = ([row | {"split": ""} for row in rows] for rows in (stored, table))
+        if stored == table:
             return
         now, then = ({(row["path"], row["label"], row["hash"]) for row in rows} for rows in (table, stored))
         changed = listing(sorted({row[0] for row in now ^ then})) or "the split, the groups or the order of the rows"

@@ -85,7 +85,7 @@ def test_runs_that_share_the_cache_build_it_once(folder):
     assert len(folder) == 4
 
 
-@pytest.mark.parametrize("part", ["*.u8", "*.json"])
+@pytest.mark.parametrize("part", ["*.u8", "*.json", "*.npy"])
 def test_a_damaged_cache_is_rebuilt(folder, part):
     shades()
     next(Path("cache").rglob(part)).write_bytes(b"[[")
@@ -104,6 +104,12 @@ def test_every_unreadable_file_is_listed(folder, limit_gb):
     Path("d/3.bmp").unlink()
     with pytest.raises(LeafnetError, match=r"(?s)1\.bmp: not an image.*3\.bmp: No such file"):
         shades(limit_gb=limit_gb)
+
+
+def test_very_many_missing_files_get_a_short_message_before_any_decoding(folder):
+    with pytest.raises(LeafnetError, match="and 9,950 more") as refusal:
+        cache.open_store(Path("d"), ["0.bmp", *(f"{number}.jpg" for number in range(10_000))], Preprocessing(16))
+    assert len(str(refusal.value).splitlines()) == 52 and not folder
 
 
 def test_nothing_is_written_among_the_images(leaves):

@@ -14,12 +14,13 @@ import numpy as np
 import pytest
 import timm
 import torch
-from conftest import TINY, TINY_FROZEN, in_new_process, run
+from conftest import TINY, TINY_FROZEN, in_new_process, run, words
 from PIL import Image, ImageEnhance
 from scipy.stats import binomtest
 
 from leafnet.audit.doubts import background_accuracy, label_doubts
 from leafnet.checkpoint import build_network
+from leafnet.cli.main import main
 from leafnet.report.pictures import evidence
 from leafnet.statistics import paired_test, reliability
 from leafnet.tables import read_csv, write_csv
@@ -139,7 +140,8 @@ def test_inspect_finds_each_kind_of_fault(leaves, capsys):
     write_csv(root / "labels.csv", rows + extra)
     torch.save(timm.create_model("test_convnext").state_dict(), "weights.pth")
     for output in ("found.json", "found.html"):
-        run("inspect own --backbone test_convnext --weights weights.pth --output", output)
+        assert main(words("inspect own --backbone test_convnext --weights weights.pth --output", output)) == 1
+    run("inspect --backbone none", leaves)
     found = json.loads(Path("found.json").read_text())
     assert [(pair["second"], pair["remark"]) for pair in found["duplicates"]] == [
         ("copy.png", "identical files, across train and test"),
@@ -157,8 +159,15 @@ def test_swapped_labels_are_the_most_doubted(size):
     telling = 1.5 * torch.randn(100, 32)[labels] + torch.randn(300, 32)
     swapped = np.arange(0, 300, 10)
     labels[swapped] = (labels[swapped] + 4) % (300 // size)
-    doubt, _ = label_doubts([telling, torch.randn(300, 32)], labels)
+    doubt = label_doubts([telling, torch.randn(300, 32)], labels).doubt
     assert np.isin(swapped, np.argsort(-doubt)[:60]).mean() >= 0.9
+    assert (doubt[swapped] > 0).mean() >= 0.8 and (np.delete(doubt, swapped) > 0).mean() <= 0.05
+
+
+def test_right_labels_are_not_doubted_where_the_classes_are_too_close_to_judge():
+    labels = np.arange(200) // 5
+    found = label_doubts([0.2 * torch.randn(40, 32)[labels] + torch.randn(200, 32)], labels)
+    assert (found.doubt > 0).mean() <= 0.05 and found.sensitivity < 0.5
 
 
 def test_a_telling_background_is_told_from_a_plain_one():

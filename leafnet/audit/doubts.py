@@ -1,50 +1,22 @@
-"""What the pixels of a data set give away: near duplicates, doubtful labels, and a telling background."""
+"""What the pixels of a data set give away: doubtful labels, and a telling background."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.stats import median_abs_deviation
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, normalize
+from torch.nn.functional import normalize
 
 from leafnet.data.splits import make_folds
-from leafnet.fewshot.network import view_of
 from leafnet.fewshot.whitening import whitening_matrix
 
-SKETCH_SIDE = 56
-MIN_CORRELATION = 0.9
-CHUNK = 1024
-
-
-def sketches(images: Tensor) -> Tensor:
-    """`[images, 1, 56, 56]` grey thumbnails of uint8 images."""
-    return adaptive_avg_pool2d(images.float().mean(dim=1, keepdim=True), SKETCH_SIDE)
-
-
-def near_duplicates(sketch: Tensor) -> list[tuple[int, int]]:
-    """Pairs that are one picture, though resized, recompressed, brightened, mirrored or turned by quarters.
-
-    Coarse outlines nominate each image's nearest few. Two leaves of one species often share an outline, so a pair
-    counts only if its fine detail lines up too.
-    """
-
-    def unit(maps: Tensor) -> Tensor:
-        flat = maps.flatten(1)
-        return normalize(flat - flat.mean(dim=1, keepdim=True))
-
-    coarse = adaptive_avg_pool2d(sketch, 14)
-    detail = sketch - avg_pool2d(sketch, 3, stride=1, padding=1, count_include_pad=False)
-    outlines, pairs = unit(coarse), set()
-    for view in range(8):
-        for rows in torch.arange(len(sketch)).split(CHUNK):
-            likeness, nearest = (unit(view_of(coarse[rows], view)) @ outlines.T).topk(min(4, len(sketch)))
-            near = (likeness > 0.95) & (nearest != rows[:, None])
-            firsts, seconds = rows[:, None].expand_as(nearest)[near], nearest[near]
-            same = (unit(view_of(detail[firsts], view)) * unit(detail[seconds])).sum(dim=1) > MIN_CORRELATION
-            pairs |= {
-                (min(a, b), max(a, b)) for a, b in zip(firsts[same].tolist(), seconds[same].tolist(), strict=True)
-            }
-    return sorted(pairs)
+CHUNK = 256
+MOST_NEIGHBOURS = 5
+# In robust standard deviations above the median margin. Right labels are seldom further out.
+LEAST_LIMIT, GREATEST_LIMIT = 1.25, 2.75
+SWAPS_TO_FIND = 0.95
 
 
 def border_colours(images: Tensor) -> Tensor:
@@ -54,10 +26,10 @@ def border_colours(images: Tensor) -> Tensor:
 
 
 def background_accuracy(
-    colours: Tensor, labels: np.ndarray, groups: Sequence[str], hashes: Sequence[str]
+    colours: Tensor, labels: np.ndarray, groups: Sequence[str], pictures: Sequence[str]
 ) -> tuple[float, float]:
     """How often the image with the nearest border colours, in another fold, has the same class; and chance's rate."""
-    folds, classes = torch.from_numpy(make_folds(labels, groups, hashes, 3, 0)[0]), torch.from_numpy(labels)
+    folds, classes = torch.from_numpy(make_folds(labels, groups, pictures, 3, 0)[0]), torch.from_numpy(labels)
     # Whitened, so that a slight tint counts for as much as a large change of brightness.
     centred = colours - colours.mean(dim=0)
     covariance = centred.T @ centred / len(centred)
@@ -79,28 +51,63 @@ def _cosines(features: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield rows, (features[rows] @ features.T).scatter(1, rows[:, None], -2)
 
 
-def label_doubts(blocks: Sequence[Tensor], labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How much nearer each image is to another class's images than to its own; and the nearest of those others.
+class LabelDoubts(NamedTuple):
+    """What `label_doubts` found.
+
+    Attributes:
+        doubt: For each image. Above 0 its label is worth a look.
+        nearest: For each image, the nearest one of another class.
+        sensitivity: The share of the images that would be doubted under a wrong label drawn at random.
+    """
+
+    doubt: np.ndarray
+    nearest: np.ndarray
+    sensitivity: float
+
+
+def label_doubts(blocks: Sequence[Tensor], labels: np.ndarray) -> LabelDoubts:
+    """Doubt the images that are much nearer to another class's images than to their own, for this data set.
 
     Images are compared with images, not with prototypes: with three a class, one wrong label would spoil its own
     prototype. The blocks are whitened without the labels, for the same reason.
     """
-    classes, parts = torch.from_numpy(labels), []
-    for block in blocks:
+    classes = torch.from_numpy(labels)
+    features = torch.empty(len(labels), sum(block.shape[1] for block in blocks))
+    for stored, part in zip(blocks, features.split([block.shape[1] for block in blocks], dim=1), strict=True):
+        block = stored.float()
         spread = block.std(dim=0)
         standard = (block - block.mean(dim=0)) / (spread + 1e-3 * spread.mean() + 1e-8)
         unit = normalize(standard @ whitening_matrix(standard.T @ standard / len(standard), 3))
         agreement = sum(float((classes[near.argmax(dim=1)] == classes[rows]).sum()) for rows, near in _cosines(unit))
-        parts.append(unit * ((agreement + 1) / len(labels)) ** 2)
-    doubts, nearest = [], []
+        torch.mul(unit, ((agreement + 1) / len(labels)) ** 2, out=part)
+    normalize(features, out=features)
+
+    present, positions = np.unique(labels, return_inverse=True)
+    shifts = np.random.default_rng(0).integers(1, len(present), len(labels))
+    wrong_classes = torch.from_numpy(present[(positions + shifts) % len(present)])
+    margins, wrong_margins, nearest = np.zeros(len(labels)), np.zeros(len(labels)), np.zeros(len(labels), dtype=int)
+    for rows, cosines in _cosines(features):
+        margins[rows.numpy()], nearest[rows.numpy()] = _margins(cosines, classes[rows], classes)
+        wrong_margins[rows.numpy()] = _margins(cosines, wrong_classes[rows], classes)[0]
+
+    is_judged = np.bincount(labels)[labels] > 1  # A class of one has nothing to be compared with.
+    if not is_judged.any():
+        return LabelDoubts(np.zeros(len(labels)), nearest, 0.0)
+    # The limit that finds nearly every wrong label is used if right ones seldom reach it. Otherwise the classes are
+    # close, and only the most extreme margins say anything.
+    median, deviation = np.median(margins[is_judged]), median_abs_deviation(margins[is_judged], scale="normal")
+    limit = min(np.quantile(wrong_margins, 1 - SWAPS_TO_FIND), median + GREATEST_LIMIT * deviation)
+    if limit < median + LEAST_LIMIT * deviation:
+        limit = median + GREATEST_LIMIT * deviation
+    limit = max(limit, 0)
+    return LabelDoubts(np.where(is_judged, margins - limit, 0), nearest, float(np.mean(wrong_margins > limit)))
+
+
+def _margins(cosines: Tensor, claimed: Tensor, classes: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """How much nearer each row is to other classes' images than to its `claimed` class's; and the nearest other."""
+    is_claimed, most = claimed[:, None] == classes, min(MOST_NEIGHBOURS, len(classes))
+    own, other = (cosines.masked_fill(hidden, -2).topk(most) for hidden in (~is_claimed, is_claimed))
     # In a large class two or three wrong labels could vouch for each other, so more neighbours are counted.
-    sizes = classes.bincount()[classes]
-    neighbours = ((sizes - 1) // 4).clamp(1, 5)
-    for rows, cosines in _cosines(normalize(torch.cat(parts, dim=1))):
-        same_class, most = classes[rows, None] == classes, min(5, len(labels))
-        own, other = (cosines.masked_fill(hidden, -2).topk(most) for hidden in (~same_class, same_class))
-        weights = (torch.arange(most) < neighbours[rows, None]) / neighbours[rows, None]
-        margin = ((other.values - own.values) * weights).sum(dim=1)
-        doubts.append(torch.where(sizes[rows] > 1, margin, 0))  # A class of one has nothing to be compared with.
-        nearest.append(other.indices[:, 0])
-    return torch.cat(doubts).numpy(), torch.cat(nearest).numpy()
+    neighbours = ((is_claimed.sum(dim=1, keepdim=True) - 1) // 4).clamp(1, most)
+    weights = (torch.arange(most) < neighbours) / neighbours
+    return ((other.values - own.values) * weights).sum(dim=1).numpy(), other.indices[:, 0].numpy()

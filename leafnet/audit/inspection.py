@@ -1,18 +1,22 @@
 """Looking for faults in a data set before it is trained on."""
 
+import math
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from leafnet.audit import doubts
 from leafnet.data.cache import ImageStore, UnreadableFiles, open_store
-from leafnet.data.checks import alike_names, identical_files, split_warnings
+from leafnet.data.checks import alike_names, copies, split_warnings
+from leafnet.data.copies import MOST_COMPARED
 from leafnet.data.index import SPLITS, Index, TaxonomyConflict
-from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader
+from leafnet.data.loader import LeafDataset, evaluation_loader
 from leafnet.data.readers.collection import read_collection
 from leafnet.errors import LeafnetError
 from leafnet.fewshot.network import PrototypeNetwork
@@ -26,7 +30,7 @@ from leafnet.statistics import wilson_interval
 
 # The same as quick.yaml's, so that the two share one cache.
 PREPROCESSING = Preprocessing(224, "pad")
-MOST_COMPARED = 50_000
+BATCH_SIZE, IMAGES_IN_MEMORY = 8, 512
 
 
 @dataclass
@@ -43,7 +47,13 @@ class Inspection:
     unreadable: dict[str, str] = field(default_factory=dict)
     duplicates: list[dict[str, Any]] = field(default_factory=list)
     suspects: list[dict[str, Any]] = field(default_factory=list)
+    label_sensitivity: float | None = None
     background: dict[str, float] | None = None
+    training_classes: int = 0
+
+    @property
+    def can_be_fitted(self) -> bool:
+        return not (self.unreadable or self.conflicts) and self.training_classes > 1
 
     def summary(self) -> list[str]:
         sizes = [row["images"] for row in self.classes]
@@ -59,6 +69,8 @@ class Inspection:
                     **self.background
                 )
             )
+        if self.label_sensitivity is not None:
+            lines.append(f"The label check would find about {self.label_sensitivity:.0%} of wrong labels here.")
         return lines
 
     def problems(self) -> dict[str, list[str]]:
@@ -68,6 +80,10 @@ class Inspection:
                 "The background hints at the class. A model may learn the light or the paper, and fail later. "
                 "Photograph the classes in mixed order, on more than one day."
             )
+        if self.label_sensitivity is not None and self.label_sensitivity < 0.5:
+            warnings.append("The classes are too close to judge labels by. Most wrong ones would not be listed.")
+        if self.training_classes < 2:
+            warnings.append("Fewer than two classes have a training image, so there is nothing to fit.")
         doubtful = [row for row in self.suspects if row["doubt"] > 0]
         found = {
             "Unreadable files": [f"{path}: {cause}" for path, cause in self.unreadable.items()],
@@ -103,37 +119,38 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
         index, conflicts = error.flat, error.conflicts
     found = Inspection(str(index.root.resolve()), index.layout, index.taxonomy.summary(), _class_counts(index))
     found.conflicts, found.alike_names, found.warnings = conflicts, alike_names(index.taxonomy), list(index.warnings)
-    try:
-        store = open_store(index.root, index.paths, PREPROCESSING)
-    except UnreadableFiles as error:
-        found.unreadable = error.causes
-        index = index.subset([row for row, path in enumerate(index.paths) if path not in error.causes])
-        if not len(index):
-            return found
-        store = open_store(index.root, index.paths, PREPROCESSING)
+    store = None
+    while store is None and len(index):
+        try:
+            store = open_store(index.root, index.paths, PREPROCESSING)
+        except UnreadableFiles as error:
+            found.unreadable |= error.causes
+            index = index.subset([row for row, path in enumerate(index.paths) if path not in error.causes])
+    # Test images are left alone: correcting those that a model doubts would flatter that model.
+    training_rows = np.flatnonzero(np.isin(index.splits, ["", "train"]))
+    found.training_classes = len(np.unique(index.labels[training_rows]))
+    if store is None:
+        return found
     if index.is_split:
-        found.warnings += split_warnings(index, store.hashes, index.splits)
+        found.warnings += split_warnings(index, store.pictures, index.splits)
+    duplicates = [_duplicate(index, store, *pair) for pair in copies(store.pictures)]
+    found.duplicates = sorted(duplicates, key=lambda pair: not pair["serious"])
 
-    pairs = dict.fromkeys(identical_files(store.hashes), "identical files")
     if len(index) > MOST_COMPARED:
         found.warnings.append(
             f"Pixels are compared only in sets of up to {MOST_COMPARED:,} images. Inspect it in parts."
         )
     elif len(index) > 1:
-        batches = progress(_loader(index, store, np.arange(len(index)), torch.device("cpu")), "Comparing", unit="batch")
-        summaries = [(doubts.sketches(images), doubts.border_colours(images)) for images, _ in batches]
-        sketches, colours = (torch.cat(part) for part in zip(*summaries, strict=True))
-        near = (pair for pair in doubts.near_duplicates(sketches) if store.hashes[pair[0]] != store.hashes[pair[1]])
-        pairs |= dict.fromkeys(near, "nearly the same picture")
-        accuracy, chance = doubts.background_accuracy(colours, index.labels, index.groups, store.hashes)
+        batches = _batches(index, store, np.arange(len(index)), torch.device("cpu"), "Comparing")
+        colours = torch.cat([doubts.border_colours(images) for images in batches])
+        accuracy, chance = doubts.background_accuracy(colours, index.labels, index.groups, store.pictures)
         found.background = {"accuracy": accuracy, "least": wilson_interval(accuracy, len(index))[0], "chance": chance}
-        try:
-            found.suspects = _suspects(index, store, backbone, weights) if backbone else []
-        except LeafnetError as error:  # Everything else that was found still stands.
-            found.warnings.append(f"Labels were not checked. {error}")
-    found.duplicates = sorted(
-        (_duplicate(index, *pair, kind) for pair, kind in pairs.items()), key=lambda d: not d["serious"]
-    )
+        if backbone and found.training_classes > 1:
+            try:
+                blocks = stage_features(index, store, training_rows, backbone, weights)
+                found.suspects, found.label_sensitivity = _suspects(index.subset(training_rows.tolist()), blocks)
+            except LeafnetError as error:  # Everything else that was found still stands.
+                found.warnings.append(f"Labels were not checked. {error}")
     return found
 
 
@@ -146,7 +163,8 @@ def _class_counts(index: Index) -> list[dict[str, Any]]:
     ]
 
 
-def _duplicate(index: Index, first: int, second: int, kind: str) -> dict[str, Any]:
+def _duplicate(index: Index, store: ImageStore, first: int, second: int) -> dict[str, Any]:
+    kind = "identical files" if store.hashes[first] == store.hashes[second] else "nearly the same picture"
     faults = ["under two labels"] if index.labels[first] != index.labels[second] else []
     if index.splits[first] != index.splits[second]:
         faults.append(f"across {index.splits[first]} and {index.splits[second]}")
@@ -154,39 +172,44 @@ def _duplicate(index: Index, first: int, second: int, kind: str) -> dict[str, An
     return {"first": index.paths[first], "second": index.paths[second], "remark": remark, "serious": bool(faults)}
 
 
-def _loader(index: Index, store: ImageStore, rows: np.ndarray, device: torch.device) -> LeafLoader:
-    return evaluation_loader(LeafDataset(index, store, rows, device), 8)
+def _batches(index: Index, store: ImageStore, rows: np.ndarray, device: torch.device, task: str) -> Iterable[Tensor]:
+    def images() -> Iterator[Tensor]:
+        for start in range(0, len(rows), IMAGES_IN_MEMORY):
+            dataset = LeafDataset(index, store.remapped(), rows[start : start + IMAGES_IN_MEMORY], device)
+            for batch in evaluation_loader(dataset, BATCH_SIZE):
+                yield batch.images
+
+    return progress(images(), task, math.ceil(len(rows) / BATCH_SIZE), "batch")
 
 
 @torch.no_grad()
 def stage_features(
     index: Index, store: ImageStore, rows: np.ndarray, backbone: str, weights: str | None = None
-) -> list[torch.Tensor]:
-    """The pooled stages of a frozen backbone, a `[len(rows), width]` block each."""
+) -> list[Tensor]:
+    """The pooled stages of a frozen backbone, a `[len(rows), width]` block each, in bf16 to halve the memory."""
     device = find_device()
     network = PrototypeNetwork(1, [(backbone, store.preprocessing.image_size)])
     network.backbones[0].load_weights(weights)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    batches = progress(_loader(index, store, rows, device), "Extracting features", unit="batch")
+    features = torch.empty(len(rows), network.width, dtype=torch.bfloat16)
+    batches = _batches(index, store, rows, device, "Extracting features")
     with exact_float32(device):
-        features = torch.cat([network.pooled(images)[:, 0].cpu() for images, _ in batches])
+        for images, part in zip(batches, features.split(BATCH_SIZE), strict=True):
+            part.copy_(network.pooled(images)[:, 0])
     return list(features.split(network.widths, dim=1))
 
 
-def _suspects(index: Index, store: ImageStore, backbone: str, weights: str | None) -> list[dict[str, Any]]:
-    # Test images are left alone: correcting those that a model doubts would flatter that model.
-    rows = np.flatnonzero(np.isin(index.splits, ["", "train"]))
-    labels, names = index.labels[rows], index.taxonomy.classes
-    if len(set(labels)) < 2:
-        return []
-    doubt, nearest = doubts.label_doubts(stage_features(index, store, rows, backbone, weights), labels)
-    return [
+def _suspects(index: Index, blocks: list[Tensor]) -> tuple[list[dict[str, Any]], float]:
+    doubt, nearest, sensitivity = doubts.label_doubts(blocks, index.labels)
+    names = [index.taxonomy.classes[label] for label in index.labels]
+    suspects = [
         {
-            "path": index.paths[rows[place]],
-            "label": names[labels[place]],
-            "resembles": names[labels[nearest[place]]],
-            "nearest": index.paths[rows[nearest[place]]],
-            "doubt": round(float(doubt[place]), 4),
+            "path": index.paths[row],
+            "label": names[row],
+            "resembles": names[nearest[row]],
+            "nearest": index.paths[nearest[row]],
+            "doubt": round(float(doubt[row]), 4),
         }
-        for place in np.argsort(-doubt, kind="stable")
+        for row in np.argsort(-doubt, kind="stable")
     ]
+    return suspects, sensitivity

@@ -59,8 +59,9 @@ def compare(arguments: list[str]) -> None:
         print("", *notes, sep="\n")
 
 
-def inspect(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("leafnet inspect", description="Look for faults in a data set. It is only read.")
+def inspect(arguments: list[str]) -> int:
+    description = "Look for faults in a data set. It is only read. The exit status is 1 if `fit` would refuse it."
+    parser = argparse.ArgumentParser("leafnet inspect", description=description)
     parser.add_argument("root", metavar="DIR", type=Path, help="class folders, a folder with labels.csv, or a table")
     for name, meaning in {
         "levels": "the nested folders or rank columns, coarsest first",
@@ -91,3 +92,6 @@ def inspect(arguments: list[str]) -> None:
     if not problems:
         print("\nNo faults were found.")
     print(f"\nIn full: {found.write(output or RunFolder.fresh('inspect').path / 'inspection.html')}")
+    if not found.can_be_fitted:
+        print("leafnet: `fit` would refuse this data until the faults above are corrected.", file=sys.stderr)
+    return 0 if found.can_be_fitted else 1

@@ -1,47 +1,82 @@
 """Images decoded once, in parallel, into a uint8 file that is rebuilt when any of them changes.
 
-An entry is `<family>-<state>.json` (each file's stamp and hash) and, where the images fit, `<family>-<state>.u8`.
+An entry is `<family>-<state>.json` (each file's stamp and hash), `<family>-<state>.npy` (their signatures) and,
+where the images fit, `<family>-<state>.u8`.
 The family stands for the folder and the framing; the state for every file's path, size and times.
 """
 
+import hashlib
+import itertools
 import json
 import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from filelock import FileLock
+from PIL import Image
 
+from leafnet.data.copies import MOST_COMPARED, SIGNATURE_WIDTH, first_copies, signature
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file, cache_folder, write_text
-from leafnet.images import Preprocessing, UnreadableImage, in_parallel
+from leafnet.images import Preprocessing, UnreadableImage, in_parallel, load_square
 from leafnet.progress import progress
 
-DECODER_VERSION = 1
+DECODER_VERSION = 2
+MOST_LISTED = 50
 
 
 class UnreadableFiles(LeafnetError):
     """`causes` holds every unreadable file, by its path in the index."""
 
     def __init__(self, root: Path, causes: dict[str, str]) -> None:
-        listing = "".join(f"\n  {root / path}: {cause}" for path, cause in causes.items())
-        super().__init__(f"These images cannot be read ({len(causes)}). Replace or remove them:{listing}")
+        lines = [f"{root / path}: {cause}" for path, cause in itertools.islice(causes.items(), MOST_LISTED)]
+        if len(causes) > MOST_LISTED:
+            lines.append(f"and {len(causes) - MOST_LISTED:,} more, which `leafnet inspect --output FILE.json` lists")
+        super().__init__(
+            "\n  ".join([f"These images cannot be read ({len(causes):,}). Replace or remove them:", *lines])
+        )
         self.causes = causes
 
 
 @dataclass
 class ImageStore:
-    """A data set's images at their stored size: `pixels` if they are cached, else read from the files on demand."""
+    """A data set's images at their stored size: `pixels` if they are cached, else read from the files on demand.
+
+    `signatures` recognise a picture that was saved again. They are None past `MOST_COMPARED` images.
+    """
 
     root: Path
     paths: Sequence[str]
     preprocessing: Preprocessing
     hashes: list[str]
     pixels: np.ndarray | None
+    signatures: np.ndarray | None
+
+    @cached_property
+    def pictures(self) -> list[str]:
+        """A key for each image that it shares with every copy of the same picture: the hash of the first."""
+        if self.signatures is None:
+            return self.hashes
+        # Identical files are compared once, and match even where they are too plain to have a signature.
+        row_of = {digest: row for row, digest in enumerate(self.hashes)}
+        distinct = list(row_of)
+        first = dict(zip(distinct, first_copies(self.signatures[list(row_of.values())]).tolist(), strict=True))
+        return [distinct[first[digest]] for digest in self.hashes]
+
+    def remapped(self) -> "ImageStore":
+        """The same store. What is read through it leaves this process's memory when it is dropped."""
+        if not isinstance(mapping := getattr(self.pixels, "base", None), np.memmap):
+            return self
+        return replace(
+            self, pixels=np.memmap(str(mapping.filename), np.uint8, "r", shape=mapping.shape).view(np.ndarray)
+        )
 
     def read(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
         """`[len(rows), stored_size, stored_size, 3]` uint8."""
@@ -56,16 +91,21 @@ class ImageStore:
             raise LeafnetError(f"{file} can no longer be read: {error}. Restore it and run again.") from error
 
 
-def hash_and_decode(file: Path, preprocessing: Preprocessing) -> tuple[str, np.ndarray | UnreadableImage]:
+class Decoded(NamedTuple):
+    digest: str
+    pixels: np.ndarray | None
+    signature: np.ndarray | None
+
+
+def hash_and_decode(file: Path, preprocessing: Preprocessing) -> Decoded | UnreadableImage:
     try:
         pixels = preprocessing.load_stored(file)
-        with file.open("rb") as contents:
-            digest = xxhash.xxh3_64()
-            while block := contents.read(1 << 20):
-                digest.update(block)
-        return digest.hexdigest(), pixels
+        thumbnail, source_side = load_square(file, 64, "stretch"), min(Image.open(file).size)
     except UnreadableImage as error:
-        return "", error
+        return error.with_traceback(None)
+    with file.open("rb") as contents:
+        digest = hashlib.file_digest(contents, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+    return Decoded(digest, pixels, signature(thumbnail, source_side))
 
 
 def open_store(
@@ -77,6 +117,9 @@ def open_store(
     """
     side = preprocessing.stored_size
     stamps = [_stamp(root, path) for path in paths]
+    missing = [path for path, stamp in zip(paths, stamps, strict=True) if stamp == path]
+    if len(missing) > MOST_LISTED:  # The wrong folder, most likely. Decoding the rest would only delay saying so.
+        raise UnreadableFiles(root, dict.fromkeys(missing, "No such file or directory"))
     family = _digest([str(DECODER_VERSION), str(root.resolve()), str(side), preprocessing.framing])
     folder = cache_folder() / "images"
     entry = _Entry(folder / f"{family}-{_digest(stamps)}", side)
@@ -84,16 +127,17 @@ def open_store(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{family}.lock"):
-            rows, pixels = entry.load()
+            rows, pixels, signatures = entry.load()
             if not rows or (pixels is None and size <= limit):
                 keep_pixels = size <= limit and _make_room(folder, family, size, limit)
                 if not rows or keep_pixels:
                     _build(entry, root, paths, stamps, preprocessing, keep_pixels, workers)
-                    rows, pixels = entry.load()
+                    rows, pixels, signatures = entry.load()
             entry.manifest.touch()
     except OSError as error:
         raise LeafnetError(f"The image cache {folder} is unusable ({error}). Set LEAFNET_CACHE to another.") from error
-    return ImageStore(root, paths, preprocessing, [digest for _, digest in rows], pixels if size <= limit else None)
+    hashes = [digest for _, digest in rows]
+    return ImageStore(root, paths, preprocessing, hashes, pixels if size <= limit else None, signatures)
 
 
 def _digest(texts: Sequence[str]) -> str:
@@ -112,22 +156,25 @@ def _stamp(root: Path, path: str) -> str:
 class _Entry:
     def __init__(self, stem: Path, side: int = 0) -> None:
         self.manifest, self.raw, self.side = stem.with_suffix(".json"), stem.with_suffix(".u8"), side
+        self.signatures = stem.with_suffix(".npy")
 
-    def load(self) -> tuple[list[tuple[str, str]], np.ndarray | None]:
-        """Each image's stamp and hash, and the pixels. Whatever is missing or damaged counts as not cached."""
+    def load(self) -> tuple[list[tuple[str, str]], np.ndarray | None, np.ndarray | None]:
+        """Each image's stamp and hash, the pixels and the signatures. What is missing or damaged is not cached."""
         try:
             rows = json.loads(self.manifest.read_bytes())
-        except (OSError, ValueError):
-            return [], None
+            signatures = np.load(self.signatures) if len(rows) <= MOST_COMPARED else None
+        except (OSError, ValueError, EOFError):
+            return [], None, None
         shape = (len(rows), self.side, self.side, 3)
         if not self.raw.exists() or self.raw.stat().st_size != np.prod(shape):
-            return rows, None
-        return rows, np.memmap(self.raw, np.uint8, "r", shape=shape).view(np.ndarray)
+            return rows, None, signatures
+        return rows, np.memmap(self.raw, np.uint8, "r", shape=shape).view(np.ndarray), signatures
 
     def delete(self) -> None:
         with suppress(OSError):  # Windows will not delete a file that another run has mapped.
             self.raw.unlink(missing_ok=True)
             self.manifest.unlink(missing_ok=True)
+            self.signatures.unlink(missing_ok=True)
 
 
 def _entries(folder: Path, pattern: str = "*") -> list[Path]:
@@ -164,26 +211,36 @@ def _build(
     # Files that have not changed since this folder's last entry are copied from it, not decoded again.
     relatives = _entries(folder, f"{family}-*")
     previous = _Entry(relatives[-1] if relatives else entry.manifest, entry.side)
-    old_rows, old_pixels = previous.load()
-    reusable = {} if keep_pixels and old_pixels is None else {stamp: row for row, (stamp, _) in enumerate(old_rows)}
+    old_rows, old_pixels, old_signatures = previous.load()
+    signatures = np.zeros((len(paths), SIGNATURE_WIDTH), np.float16) if len(paths) <= MOST_COMPARED else None
+    lacks_parts = (keep_pixels and old_pixels is None) or (signatures is not None and old_signatures is None)
+    reusable = {} if lacks_parts else {stamp: row for row, (stamp, _) in enumerate(old_rows)}
 
-    def prepare(row: int) -> tuple[str, np.ndarray | UnreadableImage | None]:
-        if (old := reusable.get(stamps[row])) is not None:
-            return old_rows[old][1], None if old_pixels is None else old_pixels[old]
-        return hash_and_decode(root / paths[row], preprocessing)
+    def prepare(row: int) -> Decoded | UnreadableImage:
+        if (old := reusable.get(stamps[row])) is None:
+            return hash_and_decode(root / paths[row], preprocessing)
+        return Decoded(
+            old_rows[old][1], *(None if part is None else part[old] for part in (old_pixels, old_signatures))
+        )
 
     hashes, failures = [], {}
     with ExitStack() as stack:
         raw = stack.enter_context(atomic_file(entry.raw)) if keep_pixels else None
         results = progress(in_parallel(prepare, range(len(paths)), workers), "Reading images", len(paths))
-        for path, (digest, pixels) in zip(paths, results, strict=True):
-            hashes.append(digest)
-            if isinstance(pixels, UnreadableImage):
-                failures[path] = str(pixels)
-            elif raw and pixels is not None:
-                raw.write(pixels.tobytes())
+        for row, decoded in enumerate(results):
+            if isinstance(decoded, UnreadableImage):
+                failures[paths[row]] = str(decoded)
+                continue
+            hashes.append(decoded.digest)
+            if signatures is not None:
+                signatures[row] = decoded.signature
+            if raw and decoded.pixels is not None:
+                raw.write(decoded.pixels.tobytes())
         if failures:
             raise UnreadableFiles(root, failures)
+    if signatures is not None:
+        with atomic_file(entry.signatures) as file:
+            np.save(file, signatures)
     write_text(entry.manifest, json.dumps(list(zip(stamps, hashes, strict=True))))
     if previous.manifest != entry.manifest and {stamp.split("\0")[0] for stamp, _ in old_rows} <= set(paths):
         previous.delete()

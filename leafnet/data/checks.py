@@ -1,4 +1,4 @@
-"""The checks that need only names and hashes. `fit` runs them before it trains, and `inspect` among its own."""
+"""The checks that need no network. `fit` runs them before it trains, and `inspect` among its own."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,29 +19,29 @@ def alike_names(taxonomy: Taxonomy) -> list[str]:
     return [" and ".join(names) for names in spellings.values() if len(names) > 1]
 
 
-def identical_files(hashes: Sequence[str]) -> list[tuple[int, int]]:
-    """Each later copy of a file, with its first."""
+def copies(pictures: Sequence[str]) -> list[tuple[int, int]]:
+    """Each later copy of a picture, with its first."""
     first: dict[str, int] = {}
-    return [(first[digest], row) for row, digest in enumerate(hashes) if first.setdefault(digest, row) != row]
+    return [(first[digest], row) for row, digest in enumerate(pictures) if first.setdefault(digest, row) != row]
 
 
-def label_warnings(index: Index, hashes: Sequence[str]) -> list[str]:
+def label_warnings(index: Index, pictures: Sequence[str]) -> list[str]:
     warnings = []
     if alike := alike_names(index.taxonomy):
         warnings.append(f"Names that differ only in case or spacing are taken as different taxa: {listing(alike)}.")
-    pairs = [(a, b) for a, b in identical_files(hashes) if index.labels[a] != index.labels[b]]
+    pairs = [(a, b) for a, b in copies(pictures) if index.labels[a] != index.labels[b]]
     if pairs:
         files = listing((f"{index.paths[a]} = {index.paths[b]}" for a, b in pairs), 3)
-        warnings.append(f"Identical files carry two labels: {files}.")
+        warnings.append(f"Copies of one picture carry two labels: {files}.")
     return warnings
 
 
-def overlap_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray, split: str) -> list[str]:
-    """Files and groups that a scored split shares with the training one."""
+def overlap_warnings(index: Index, pictures: Sequence[str], splits: np.ndarray, split: str) -> list[str]:
+    """Pictures and groups that a scored split shares with the training one."""
     train, rows = (np.flatnonzero(splits == name).tolist() for name in ("train", split))
     warnings = []
     for keys, names, fault in (
-        (hashes, index.paths, "are copies of"),
+        (pictures, index.paths, "are copies of"),
         (index.groups, index.groups, "share a group with"),
     ):
         trained = {keys[row] for row in train} - {""}
@@ -53,9 +53,9 @@ def overlap_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray, sp
     return warnings
 
 
-def split_warnings(index: Index, hashes: Sequence[str], splits: np.ndarray) -> list[str]:
+def split_warnings(index: Index, pictures: Sequence[str], splits: np.ndarray) -> list[str]:
     """What a reader of the score should know about this split."""
-    warnings = [text for split in ("val", "test") for text in overlap_warnings(index, hashes, splits, split)]
+    warnings = [text for split in ("val", "test") for text in overlap_warnings(index, pictures, splits, split)]
     classes = set(index.labels.tolist())
     if untrained := sorted(classes - set(index.labels[splits == "train"].tolist())):
         names = listing(index.taxonomy.classes[label] for label in untrained)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from leafnet.data.cache import ImageStore, open_store
 from leafnet.data.checks import label_warnings, overlap_warnings, split_warnings
+from leafnet.data.copies import MOST_COMPARED
 from leafnet.data.index import SPLITS, Index
 from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader, resident_pixels, training_loader
 from leafnet.data.readers.collection import read_collection
@@ -124,7 +125,7 @@ class LeafDataModule(LightningDataModule):
         if self.train_on_all:
             return np.full(len(self.index), "train")
         quota = self.test_quota(self.index.labels)
-        return make_splits(self.index, self.store.hashes, quota, self.val_share, self.split_seed)
+        return make_splits(self.index, self.store.pictures, quota, self.val_share, self.split_seed)
 
     def rows(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
@@ -145,13 +146,15 @@ class LeafDataModule(LightningDataModule):
 
     def overlap(self, split: str) -> list[str]:
         """A sentence on the files, and one on the groups, that `split` shares with the training images."""
-        return overlap_warnings(self.index, self.store.hashes, self.splits, split)
+        return overlap_warnings(self.index, self.store.pictures, self.splits, split)
 
     @cached_property
     def warnings(self) -> list[str]:
         """What should stand beside any score on this data."""
-        index, hashes = self.index, self.store.hashes
-        found = index.warnings + label_warnings(index, hashes) + split_warnings(index, hashes, self.splits)
+        index, pictures = self.index, self.store.pictures
+        found = index.warnings + label_warnings(index, pictures) + split_warnings(index, pictures, self.splits)
+        if self.store.signatures is None and not index.is_split:
+            found.append(f"Past {MOST_COMPARED:,} images, only identical files are recognised as copies.")
         wants_test = not (index.is_split or self.train_on_all) and self.test_quota(index.labels).any()
         if wants_test and "test" not in self.splits:
             found.append("No class has two separate images or groups, so nothing could be held out for a test.")

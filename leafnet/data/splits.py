@@ -1,4 +1,4 @@
-"""Splits and folds that never part a group, nor two copies of one file."""
+"""Splits and folds that never part a group, nor two copies of one picture."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -58,12 +58,14 @@ def share_of(labels: np.ndarray, share: float) -> np.ndarray:
     return np.maximum(np.rint(np.bincount(labels) * share), share > 0).astype(int)
 
 
-def make_splits(index: Index, hashes: Sequence[str], test_quota: np.ndarray, val_share: float, seed: int) -> np.ndarray:
+def make_splits(
+    index: Index, pictures: Sequence[str], test_quota: np.ndarray, val_share: float, seed: int
+) -> np.ndarray:
     """Each image's split. One that the data gives stands; validation images come only from the training ones."""
     splits = index.splits.copy()
     if index.is_split and (not val_share or "val" in splits):
         return splits
-    unit_of = units(index.groups, hashes)
+    unit_of = units(index.groups, pictures)
     if not index.is_split:
         splits[:] = np.where(hold_out(index.labels, unit_of, test_quota, seed), "test", "train")
     train = np.flatnonzero(splits == "train")
@@ -74,16 +76,16 @@ def make_splits(index: Index, hashes: Sequence[str], test_quota: np.ndarray, val
 
 
 def make_folds(
-    labels: np.ndarray, groups: Sequence[str], hashes: Sequence[str], count: int, seed: int
+    labels: np.ndarray, groups: Sequence[str], pictures: Sequence[str], count: int, seed: int
 ) -> tuple[np.ndarray, int]:
     """Deal images into stratified folds. Returns each one's fold, and how many classes had to have a group parted.
 
     A class whose images are all of one group cannot be tested on another. Its images are dealt one by one instead,
     which makes its score optimistic.
     """
-    whole = units(groups, hashes)
+    whole = units(groups, pictures)
     units_of_class = Counter(label for label, _ in set(zip(labels.tolist(), whole.tolist(), strict=True)))
-    unit_of = units([group if units_of_class[c] > 1 else "" for c, group in zip(labels, groups, strict=True)], hashes)
+    unit_of = units([group if units_of_class[c] > 1 else "" for c, group in zip(labels, groups, strict=True)], pictures)
     folds = np.zeros(len(labels), dtype=int)
     filled, totals = np.zeros((labels.max() + 1, count), dtype=int), np.zeros(count)
     for rows, counts in _shuffled_units(labels, unit_of, seed):

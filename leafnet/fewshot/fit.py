@@ -80,7 +80,8 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, loader: Le
     labels, classes = dataset.index.labels, len(dataset.taxonomy)
     # Five folds waste less of the data, but three are enough for three images a class, and for very many.
     fold_count = 5 if np.median(np.unique(labels, return_counts=True)[1]) >= 5 and len(dataset) <= 20_000 else 3
-    folds, single_plant_classes = make_folds(labels, dataset.index.groups, dataset.hashes, fold_count, seed)
+    pictures = [dataset.store.pictures[row] for row in dataset.rows]
+    folds, single_plant_classes = make_folds(labels, dataset.index.groups, pictures, fold_count, seed)
 
     views = settings.views_for(len(dataset))
     view_options = [count for count in (1, 2, 4, 8) if count <= views]

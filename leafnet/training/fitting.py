@@ -120,7 +120,10 @@ def _config_of(model: LeafClassifier, data: Any, trainer: Any, seed: int | None,
 def _finished(run: RunFolder, data: LightningDataModule) -> Any:
     results = run.read_results()
     if run.split.exists() and Path(results["data"]["root"]).exists():  # A run can still be read without its images.
-        run.check_same_data(adapt(data).split_table())
+        # A split that leafnet drew follows from the config, which is the same, though a later release may draw another.
+        run.check_same_data(
+            adapt(data).split_table(), with_split=getattr(getattr(data, "index", None), "is_split", True)
+        )
     print(f"{run.path} has already finished.")
     return results
 
