@@ -7,7 +7,6 @@ from pathlib import Path
 
 from leafnet.cli.printing import printable, text_table
 from leafnet.errors import LeafnetError, listing
-from leafnet.files import atomic_file, check_overwrite, write_json
 
 
 def _parser(name: str, description: str, reads_tables: bool = True) -> argparse.ArgumentParser:
@@ -32,15 +31,16 @@ def predict(arguments: list[str]) -> int:
     parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
     options = parser.parse_intermixed_args(arguments)
 
-    import numpy as np
-
+    from leafnet.inference import outputs
     from leafnet.inference.identifier import Identifier
     from leafnet.inference.inputs import read_taxa
-    from leafnet.tables import write_csv
 
-    _check_output(options.output, options.paths)
-    if options.embeddings and options.embeddings.suffix != ".npy":
-        raise LeafnetError(f"--embeddings {options.embeddings} should end in .npy.")
+    if options.output:
+        if any(Path(path).resolve() == options.output.resolve() for path in [*options.paths, *(options.only or [])]):
+            raise LeafnetError(f"{options.output} is an input. Give another --output.")
+        outputs.check_answers_file(options.output)
+    if options.embeddings:
+        outputs.check_embeddings_file(options.embeddings)
     identifier = Identifier(options.model, options.device)
     only = options.only and [name for entry in options.only for name in read_taxa(entry, options.encoding)]
     answers = identifier.predict(
@@ -53,16 +53,11 @@ def predict(arguments: list[str]) -> int:
         options.embeddings is not None,
     )
     if options.embeddings:
-        width = max((len(each.embedding) for each in answers if each.embedding is not None), default=0)
-        with atomic_file(options.embeddings) as file:
-            np.save(file, [np.full(width, np.nan, "float32") if a.embedding is None else a.embedding for a in answers])
+        outputs.write_embeddings(options.embeddings, answers)
     if not options.output:
         print(text_table([each.to_brief_row() for each in answers]))
     else:
-        if options.output.suffix.lower() == ".json":
-            write_json(options.output, [each.to_dict() for each in answers])
-        else:
-            write_csv(options.output, [each.to_row() for each in answers])
+        outputs.write_answers(options.output, answers)
         verdicts = Counter(each.verdict for each in answers)
         print(f"{options.output}: {', '.join(f'{count:,} {verdict}' for verdict, count in verdicts.most_common())}")
 
@@ -80,17 +75,6 @@ def predict(arguments: list[str]) -> int:
             file=sys.stderr,
         )
     return 1 if failed else 0
-
-
-def _check_output(output: Path | None, inputs: list[str]) -> None:
-    """An earlier table of answers may be replaced. Anything else there may be someone's labels."""
-    if output is None:
-        return
-    if output.suffix.lower() not in (".csv", ".json"):
-        raise LeafnetError(f"--output {output} should end in .csv or .json.")
-    if any(Path(path).resolve() == output.resolve() for path in inputs):
-        raise LeafnetError(f"{output} is an input. Give another --output.")
-    check_overwrite(output, b"path,label,confidence,verdict", b'"verdict":')
 
 
 def enroll(arguments: list[str]) -> None:

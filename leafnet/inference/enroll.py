@@ -15,6 +15,7 @@ from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.fit import add_images
 from leafnet.fewshot.network import PrototypeNetwork
+from leafnet.files import check_overwrite
 from leafnet.inference.engines import is_exported, model_file
 from leafnet.inference.torch_engine import TorchEngine
 from leafnet.runs import RunFolder
@@ -54,6 +55,7 @@ def enroll(
     target = output if output.suffix == ".ckpt" else RunFolder(output).checkpoint
     if is_exported(output) or output.is_file() or RunFolder(output).taken_names():
         raise LeafnetError(f"{output} cannot take the new model. Give --output a new folder or a new .ckpt file.")
+    check_overwrite(target)
     engine = TorchEngine(file)
     network, card = engine.network, engine.card
     if not isinstance(network, PrototypeNetwork):
