@@ -57,7 +57,7 @@ class Identifier:
         Args:
             inputs: A path (image, folder or table), a PIL image, a uint8 RGB array, or any number of them.
             top_k: How many names to give at each rank.
-            only: Answer only with these taxa, of any rank, and those below them.
+            only: Answer only with these taxa, of any rank, and those below them. Confidences are not rescaled.
             pool_by: Give the leaves of one plant one answer: by `folder`, by a table's column, or `all` together.
             path_column: A table's column of image paths.
             encoding: A table's text encoding.
