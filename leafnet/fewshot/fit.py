@@ -14,6 +14,7 @@ from leafnet.errors import LeafnetError
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.fewshot.search import Choice, PrototypeSearch
 from leafnet.nn.augment import relight
+from leafnet.nn.backbones import Backbone
 from leafnet.nn.devices import exact_float32
 from leafnet.progress import progress
 from leafnet.taxonomy import Taxonomy
@@ -60,7 +61,12 @@ class FrozenPrototypes:
         for name, _, size in (extra.partition("@") for extra in self.extra_backbones):
             if size and not size.isdecimal():
                 raise LeafnetError(f"'{name}@{size}' should be a backbone's name and a size, as in resnet18@224.")
-            backbones.append((name, min(int(size or image_size), image_size)))
+            side = int(size or image_size)
+            if side > image_size:
+                # The user did not choose the reduced size, so it is rounded down to whole patches and not refused.
+                patch = Backbone(name, side).patch_size
+                side = image_size // patch * patch or image_size
+            backbones.append((name, side))
         return {"kind": "prototypes", "backbones": backbones, "views": self.views, "class_tokens": self.class_tokens}
 
 

@@ -6,10 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 import torchvision
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.layers import HybridEmbed, PatchEmbed
 from torch import Tensor, nn
 
 from leafnet.errors import LeafnetError, listing
@@ -78,6 +80,26 @@ class Backbone(nn.Module):
 
     def _wrong_size(self, error: Exception) -> LeafnetError:
         return LeafnetError(f"{self.name} cannot take {self.image_size} px images ({error}). Change the image size.")
+
+    @property
+    def patch_size(self) -> int:
+        """The side in pixels of the patches that a transformer cuts an image into, or 1 if any size is seen whole."""
+        for module in self.body.modules():
+            if isinstance(module, PatchEmbed | HybridEmbed):
+                return 1 if module.dynamic_img_pad else int(np.max(module.feat_ratio()))
+        return 1
+
+    def check_whole_patches(self) -> None:
+        """Refuse a size that leaves part of a patch over. Building does not, so that any saved model loads."""
+        patch = self.patch_size
+        if edge := self.image_size % patch:
+            below = self.image_size - edge
+            sizes = " or ".join(str(size) for size in (below, below + patch) if size)
+            raise LeafnetError(
+                f"{self.name} cuts images into patches of {patch} px, so at {self.image_size} px it would not see the "
+                f"last {edge} px of the right and bottom edges. Use {sizes}: in --data.image_size or, for an extra "
+                f"backbone, as in {self.name}@{below or patch}."
+            )
 
     def load_weights(self, file: str | None = None) -> None:
         """Load the published weights, or a local state dict of the same architecture (safetensors or torch)."""

@@ -170,11 +170,13 @@ class LeafClassifier(LightningModule):
         self._make_network(ModelCard(data.taxonomy, data.preprocessing, spec))
         try:
             for backbone in self.network.backbones:
+                backbone.check_whole_patches()
+            for backbone in self.network.backbones:
                 file = self.hparams["weights"] if backbone is self.backbone else None
                 if file or self.hparams["pretrained"]:
                     backbone.load_weights(file)
         except LeafnetError as error:
-            # A fit from a checkpoint needs no hub, but Lightning does not say until later whether this is one.
+            # A fit from a checkpoint needs no hub and keeps its size, but Lightning says only later if this is one.
             self._weights_error = error
 
     def _make_network(self, card: ModelCard) -> None:
