@@ -1,7 +1,8 @@
 """Everything about a model except its weights. It travels as JSON inside checkpoints and exported files."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from leafnet.calibration import MIN_IMAGES, Calibration
@@ -9,7 +10,7 @@ from leafnet.errors import LeafnetError
 from leafnet.images import Preprocessing
 from leafnet.taxonomy import Taxonomy
 
-FORMAT = 3
+FORMAT = 4
 
 
 def check_format(found: object, what: object) -> None:
@@ -25,6 +26,8 @@ class ModelCard:
         network: The arguments that rebuild the architecture, and its `kind`.
         trained_hashes: The content hashes of the images that it was trained on.
         data_fingerprint: The images, names and split of its run.
+        trained_labels: For frozen prototypes, the classes whose means hold each image, by hash. Empty before format 4.
+        held_out_hashes: For frozen prototypes, the hashes of the val and test images. Empty before format 4.
     """
 
     taxonomy: Taxonomy
@@ -33,6 +36,24 @@ class ModelCard:
     calibration: Calibration | None = None
     trained_hashes: list[str] = field(default_factory=list)
     data_fingerprint: str = ""
+    trained_labels: dict[str, list[str]] = field(default_factory=dict)
+    held_out_hashes: list[str] = field(default_factory=list)
+
+    def note_images(self, rows: Iterable[Mapping[str, str]]) -> None:
+        """Record what enrolment needs to know, from rows with a `hash`, a `label` and a `split`, as in split.csv."""
+        labels: dict[str, set[str]] = {}
+        held_out = list(self.held_out_hashes)
+        for row in rows:
+            if row["split"] == "train":
+                labels.setdefault(row["hash"], set()).add(row["label"])
+            else:
+                held_out.append(row["hash"])
+        self.trained_labels = self.trained_labels | {digest: sorted(names) for digest, names in labels.items()}
+        self.held_out_hashes = [digest for digest in dict.fromkeys(held_out) if digest not in self.trained_labels]
+
+    def without_images(self) -> "ModelCard":
+        """The card with no record of single images, for a model that is handed to others."""
+        return replace(self, trained_hashes=[], trained_labels={}, held_out_hashes=[])
 
     def to_json(self) -> str:
         return json.dumps(

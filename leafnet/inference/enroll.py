@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from leafnet.card import ModelCard
 from leafnet.checkpoint import save_network
 from leafnet.data.cache import open_store
 from leafnet.data.index import Index
@@ -22,6 +23,10 @@ from leafnet.runs import RunFolder
 from leafnet.taxonomy import Taxonomy, loose_name
 
 CAVEAT = "Images were enrolled after this model was calibrated. If they were many, fit it again on all the images."
+NO_RECORD = (
+    "This model comes from an earlier leafnet, which did not record its held-out images or its images' labels. So its "
+    "val and test images may have been enrolled, and a corrected label was not noticed. Fit it again to be sure."
+)
 
 
 @dataclass
@@ -47,7 +52,8 @@ def enroll(
 ) -> Enrolment:
     """Write a new model whose class means take in `images`. The whitening stays, and the old images are not needed.
 
-    `output` is a `.ckpt` file or a new folder. Where `images` has a split, only its training images are enrolled.
+    `output` is a `.ckpt` file or a new folder. Val and test images are left out: those of the model's run, and those
+    that `images` itself marks so.
     """
     file, output = model_file(model), Path(output)
     if is_exported(file):
@@ -63,37 +69,78 @@ def enroll(
             f"{file} answers through a trained linear layer, which has no output for a new class and does not change "
             "with its prototypes. Train it again with the new images, or use quick.yaml or best.yaml, which enroll."
         )
-    whole = read_collection(Path(images), levels, path_column=path_column, encoding=encoding)
-    whole = join_taxonomy(whole, Path(taxonomy), encoding) if taxonomy else whole
-    index = whole.subset(np.flatnonzero(np.isin(whole.splits, ["", "train"])).tolist())
-    store = open_store(index.root, index.paths, card.preprocessing, limit_gb=0) if len(index) else None
+    index = read_collection(Path(images), levels, path_column=path_column, encoding=encoding)
+    index = join_taxonomy(index, Path(taxonomy), encoding) if taxonomy else index
+    store = open_store(index.root, index.paths, card.preprocessing, limit_gb=0)
+    hashes, labels = store.hashes, [index.taxonomy.classes[label] for label in index.labels]
     known = set(card.trained_hashes)
-    fresh = {digest: row for row, digest in enumerate(store.hashes if store else []) if digest not in known}
-    if store is None or not fresh:
-        raise LeafnetError(f"{images} holds no training image that the model does not have already.")
-    rows = np.array(list(fresh.values()))
-    merged = _merge(card.taxonomy, index.subset(rows.tolist()))
-    add_images(network, merged, evaluation_loader(LeafDataset(index, store, rows, engine.device), engine.batch_size))
+    marked = np.flatnonzero(np.isin(index.splits, ["val", "test"])).tolist()
+    training = np.flatnonzero(np.isin(index.splits, ["", "train"])).tolist()
+    _check_spelling(card.taxonomy, {labels[row] for row in training})
+    held_out = {*card.held_out_hashes, *(hashes[row] for row in marked)} - known
+    offered = [row for row in training if hashes[row] not in held_out]
+    _check_labels(card, [(index.paths[row], hashes[row], labels[row]) for row in offered])
+    fresh = {hashes[row]: row for row in offered if hashes[row] not in known}
+    rows, repeated, left_out = list(fresh.values()), len(offered) - len(fresh), len(index) - len(offered)
+    if not rows:
+        raise LeafnetError(
+            f"{images} holds no training image that the model does not have already: it has {repeated:,}, and "
+            f"{left_out:,} are val or test images. Give new photos, or fit on all with --data.train_on_all true."
+        )
+    merged = _merge(card.taxonomy, index.subset(rows))
+    dataset = LeafDataset(index, store, np.array(rows), engine.device)
+    add_images(network, merged, evaluation_loader(dataset, engine.batch_size))
 
     calibration = card.calibration
     calibration = calibration and replace(calibration, caveats=list(dict.fromkeys([*calibration.caveats, CAVEAT])))
-    hashes = [*card.trained_hashes, *fresh]
-    new_card = replace(card, taxonomy=merged, calibration=calibration, trained_hashes=hashes)
+    new_card = replace(card, taxonomy=merged, calibration=calibration, trained_hashes=[*card.trained_hashes, *fresh])
+    new_card.note_images(
+        {"hash": hashes[row], "label": labels[row], "split": index.splits[row] or "train"} for row in rows + marked
+    )
     save_network(network.cpu(), new_card, target)
-    new_classes = list(merged.classes[len(card.taxonomy) :])
-    return Enrolment(target, new_classes, len(rows), len(index) - len(rows), len(whole) - len(index), whole.warnings)
+
+    warnings = list(index.warnings)
+    if absent := sorted(set(labels) - set(merged.classes)):
+        warnings.append(f"These classes were not added, since all their images were left out: {listing(absent)}.")
+    if not known <= card.trained_labels.keys():
+        warnings.append(NO_RECORD)
+    return Enrolment(target, list(merged.classes[len(card.taxonomy) :]), len(rows), repeated, left_out, warnings)
+
+
+def _check_spelling(known: Taxonomy, names: set[str]) -> None:
+    spellings = {loose_name(name): name for name in known.classes}
+    for name in sorted(names - set(known.classes)):
+        if loose_name(name) in spellings:
+            raise LeafnetError(f"'{name}' looks like the known class '{spellings[loose_name(name)]}'. Spell it so.")
+
+
+def _check_labels(card: ModelCard, images: list[tuple[str, str, str]]) -> None:
+    """Refuse an image, given as its path, hash and label, that has another label among these or in the model."""
+    first: dict[str, tuple[str, str]] = {}
+    doubled, moved = [], []
+    for path, digest, label in images:
+        other_path, other_label = first.setdefault(digest, (path, label))
+        if other_label != label:
+            doubled.append(f"{other_path} ('{other_label}') = {path} ('{label}')")
+        if old := [name for name in card.trained_labels.get(digest, []) if name != label]:
+            moved.append(f"{path} ('{old[0]}' then, '{label}' now)")
+    if doubled:
+        raise LeafnetError(f"Identical files carry two labels: {listing(doubled)}. Remove the wrong one of each pair.")
+    if moved:
+        raise LeafnetError(
+            f"The model learnt these images under another label: {listing(moved)}. Enrolling cannot take an image out "
+            "of a class. If the new labels are right, run `leafnet fit` on the corrected images with a new --run_dir, "
+            "or enroll into a model from before it had them. Otherwise move them back."
+        )
 
 
 def _merge(old: Taxonomy, index: Index) -> Taxonomy:
     """The old classes in their places, then the new ones. A known class needs only its name."""
     given = index.taxonomy
-    spellings = {loose_name(name): name for name in old.classes}
     has_ranks = set(old.ranks[:-1]) <= set(given.ranks[:-1])
     lineages = list(old.lineages)
     for row in (given.lineages[label] for label in np.unique(index.labels)):
         name = row[-1]
-        if name not in old.classes and loose_name(name) in spellings:
-            raise LeafnetError(f"'{name}' looks like the known class '{spellings[loose_name(name)]}'. Spell it so.")
         if has_ranks:
             lineages.append((*(row[given.ranks.index(rank)] for rank in old.ranks[:-1]), name))
         elif name not in old.classes:

@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +50,7 @@ def export(model: str | Path, output: str | Path) -> float:
     # The exporter notes the source file of every node, which would give away paths on this machine.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    program.model.metadata_props[CARD_PROPERTY] = replace(engine.card, trained_hashes=[]).to_json()
+    program.model.metadata_props[CARD_PROPERTY] = engine.card.without_images().to_json()
     contents = program.model_proto.SerializeToString()
 
     found = OnnxEngine(output, contents)(pixels)

@@ -263,6 +263,8 @@ class LeafClassifier(LightningModule):
         self._card.check_preprocessing(data.preprocessing)
         self._card.trained_hashes = list(dict.fromkeys([*self._card.trained_hashes, *data.training_hashes]))
         self._card.data_fingerprint = data.fingerprint
+        if self.frozen:  # Only these can be enrolled into, and a record of millions of images would slow every save.
+            self._card.note_images(data.split_table())
         self.optimization.restoring = self.evaluation = None
 
     def on_train_start(self) -> None:
