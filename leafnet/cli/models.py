@@ -26,7 +26,9 @@ def predict(arguments: list[str]) -> int:
     parser.add_argument(
         "--only", action="append", help="a taxon to limit answers to, or a file of them; may be repeated"
     )
-    parser.add_argument("--pool_by", help="one answer for the leaves of a plant: 'folder', 'all' or a table's column")
+    parser.add_argument(
+        "--pool_by", help="one answer for the leaves of a plant: 'folder', 'all' or columns, such as cultivar,plant"
+    )
     parser.add_argument("--embeddings", type=Path, help="a .npy file for the features, a row for each image")
     parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
     options = parser.parse_intermixed_args(arguments)
@@ -43,6 +45,7 @@ def predict(arguments: list[str]) -> int:
         outputs.check_embeddings_file(options.embeddings)
     identifier = Identifier(options.model, options.device)
     only = options.only and [name for entry in options.only for name in read_taxa(entry, options.encoding)]
+    notes = list(identifier.notes)
     answers = identifier.predict(
         options.paths,
         options.top_k,
@@ -51,6 +54,7 @@ def predict(arguments: list[str]) -> int:
         options.path_column,
         options.encoding,
         options.embeddings is not None,
+        on_note=notes.append,
     )
     if options.embeddings:
         outputs.write_embeddings(options.embeddings, answers)
@@ -61,7 +65,6 @@ def predict(arguments: list[str]) -> int:
         verdicts = Counter(each.verdict for each in answers)
         print(f"{options.output}: {', '.join(f'{count:,} {verdict}' for verdict, count in verdicts.most_common())}")
 
-    notes = list(identifier.notes)
     if unknown := identifier.unknown_names(only or []):
         notes.append(f"These names in --only are not in the model: {listing(unknown)}.")
     if any(each.verdict == "uncertain" for each in answers) and identifier.card.calibration:

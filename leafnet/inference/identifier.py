@@ -1,7 +1,8 @@
 """Naming plants with a trained model."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from leafnet.errors import LeafnetError, listing
 from leafnet.images import UnreadableImage, in_parallel
 from leafnet.inference.answers import Answer, answer
 from leafnet.inference.engines import Outputs, open_engine
-from leafnet.inference.inputs import Inputs, Picture, expand
+from leafnet.inference.inputs import Inputs, Picture, Pool, PoolBy, expand
 from leafnet.progress import progress
 from leafnet.taxonomy import Taxonomy, clean_name
 
@@ -47,10 +48,11 @@ class Identifier:
         inputs: Inputs,
         top_k: int = 5,
         only: Iterable[str] | None = None,
-        pool_by: str | None = None,
+        pool_by: PoolBy = None,
         path_column: str = "path",
         encoding: str = "utf-8-sig",
         embeddings: bool = False,
+        on_note: Callable[[str], object] = warnings.warn,
     ) -> list[Answer]:
         """An answer for each image, in order. One that cannot be read gets the verdict `error`.
 
@@ -58,35 +60,38 @@ class Identifier:
             inputs: A path (image, folder or table), a PIL image, a uint8 RGB array, or any number of them.
             top_k: How many names to give at each rank.
             only: Answer only with these taxa, of any rank, and those below them. Confidences are not rescaled.
-            pool_by: Give the leaves of one plant one answer: by `folder`, by a table's column, or `all` together.
+            pool_by: Give the leaves of one plant one answer: by `folder`, by a table's columns, such as
+                `cultivar,plant`, or `all` together. A pool whose rows claim different classes is refused.
             path_column: A table's column of image paths.
             encoding: A table's text encoding.
             embeddings: Keep each image's feature in its answer.
+            on_note: Takes each note on the inputs, such as the files that were left out. By default they are warnings.
         """
         if top_k < 1:
             raise LeafnetError(f"top_k is {top_k}; it must be 1 or more.")
         allowed = None if only is None else self._allowed([only] if isinstance(only, str) else list(only))
-        pictures = list(expand(inputs, pool_by, path_column, encoding))
+        pictures, notes = expand(inputs, pool_by, path_column, encoding, self.taxonomy.ranks[-1:])
+        for note in notes:
+            on_note(note)
         answers: list[Answer] = []
-        pools: dict[str, list[tuple[int, np.ndarray, np.ndarray]]] = {}
-        for place, (picture, scored) in enumerate(zip(pictures, self._score(pictures), strict=True)):
+        pools: dict[Pool, list[tuple[int, np.ndarray, np.ndarray]]] = {}
+        for row, (picture, scored) in enumerate(zip(pictures, self._score(pictures), strict=True)):
             found = Answer()
             if isinstance(scored, UnreadableImage):
                 found.error = str(scored)
-            elif picture.group is None:
+            elif picture.pool is None:
                 (found,) = answer(self.card, scored.logits, novelty(scored.similarity, allowed), top_k, allowed)
             else:
-                pools.setdefault(picture.group, []).append((place, scored.logits, novelty(scored.similarity, allowed)))
+                pools.setdefault(picture.pool, []).append((row, scored.logits, novelty(scored.similarity, allowed)))
             embedding = scored.embedding[0] if embeddings and isinstance(scored, Outputs) else None
-            answers.append(replace(found, path=picture.name, group=picture.group, embedding=embedding))
-        for group, members in pools.items():
-            places, logits, novelties = zip(*members, strict=True)
+            group = picture.pool.name if picture.pool else None
+            answers.append(replace(found, path=picture.name, group=group, embedding=embedding))
+        for pool, members in pools.items():
+            rows, logits, novelties = zip(*members, strict=True)
             # The mean, not the sum: leaves of one plant share their errors, and are not independent evidence.
             (found,) = answer(self.card, np.mean(logits, axis=0), np.mean(novelties, axis=0), top_k, allowed)
-            for place in places:
-                answers[place] = replace(
-                    found, path=pictures[place].name, group=group, embedding=answers[place].embedding
-                )
+            for row in rows:
+                answers[row] = replace(found, path=answers[row].path, group=pool.name, embedding=answers[row].embedding)
         return answers
 
     __call__ = predict
