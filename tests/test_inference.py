@@ -17,6 +17,7 @@ from leafnet import Identifier, LeafnetError, Preprocessing, Taxonomy, enroll, e
 from leafnet.calibration import Calibration, calibrate, log_softmax, novelty
 from leafnet.card import ModelCard
 from leafnet.inference.answers import answer
+from leafnet.inference.export import preprocessing_steps
 from leafnet.tables import read_csv, write_csv
 
 
@@ -162,6 +163,10 @@ def test_an_export_answers_as_its_checkpoint_does_without_torch(kind, request, l
         assert (found["confidence"], found["novelty"]) == pytest.approx(
             (expected.confidence, expected.novelty), abs=1e-3
         )
+    exported = Identifier("model.onnx")
+    steps = json.loads(exported.engine.session.get_modelmeta().custom_metadata_map["preprocessing"])
+    assert steps == preprocessing_steps(exported.card.preprocessing)
+    assert not (exported.card.trained_hashes or exported.card.trained_labels or exported.card.held_out_hashes)
     assert "exported graph" in refused("enroll model.onnx", leaves, "--output new")
     with pytest.raises(LeafnetError, match="exists"):
         export(folder, "model.onnx")
