@@ -1,12 +1,24 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
+from conftest import TINY, run
 from torch.testing import assert_close
 from torchvision.transforms.v2 import functional
 
-from leafnet import Augmentation, Backbone, LeafnetError, Preprocessing, RankAccuracy, Taxonomy
+from leafnet import (
+    Augmentation,
+    Backbone,
+    FrozenPrototypes,
+    Identifier,
+    LeafnetError,
+    Preprocessing,
+    RankAccuracy,
+    Taxonomy,
+)
 from leafnet.card import ModelCard
 from leafnet.checkpoint import build_network, load_network, save_network
 from leafnet.fewshot.network import view_of
@@ -47,6 +59,39 @@ def test_a_network_takes_a_step_and_reloads_to_the_same_logits(name, tmp_path):
     save_network(network, ModelCard(Taxonomy.flat("abc"), Preprocessing(size), network.spec()), file)
     assert torch.equal(load_network(file)[0](images)[0], network.eval()(images)[0])
     file.unlink()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        # timm's test_vit raises an error at such a size, and its vit_tiny does not.
+        "--model.backbone test_vit --data.image_size 40 --trainer.max_epochs 1",
+        "--model.backbone vit_tiny_patch16_224 --data.image_size 40 --trainer.max_epochs 1",
+        "--config quick.yaml --model.frozen.extra_backbones [test_vit] --data.image_size 40",
+        "--config quick.yaml --model.frozen.extra_backbones [vit_tiny_patch16_224@40] --data.image_size 64",
+    ],
+)
+def test_a_size_that_would_drop_the_edge_is_refused(options, leaves, refused):
+    assert "Use 32 or 48" in refused("fit", TINY, options, "--run_dir run --data.root", leaves)
+    assert not Path("run").exists()
+
+
+def test_a_run_saved_at_such_a_size_answers_and_resumes(leaves, monkeypatch):
+    command = ["fit", TINY, "--model.backbone vit_tiny_patch16_224 --data.image_size 40 --trainer.max_epochs 1"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(Backbone, "check_whole_patches", lambda self: None)
+        run(*command, "--run_dir run --data.root", leaves)
+        expected = Identifier("run").predict(leaves / "images/Lobia_dentata")
+    Path("run/results.json").unlink()
+    run(*command, "--run_dir run --data.root", leaves)
+    assert Identifier("run").predict(leaves / "images/Lobia_dentata") == expected
+
+
+@pytest.mark.parametrize(("image_size", "expected"), [(64, 56), (128, 126), (160, 154), (224, 196), (256, 196)])
+def test_an_extra_backbone_is_reduced_to_whole_patches(image_size, expected):
+    frozen = FrozenPrototypes(extra_backbones=["vit_small_patch14_dinov2.lvd142m@196", "test_convnext@448"])
+    sizes = [size for _, size in frozen.network_spec("test_convnext", image_size)["backbones"]]
+    assert sizes == [image_size, expected, image_size]
 
 
 def test_normalisation_follows_the_weights():

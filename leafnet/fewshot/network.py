@@ -72,6 +72,8 @@ class PrototypeNetwork(nn.Module):
 
     @torch.no_grad()
     def _measure_widths(self) -> list[int]:
+        for backbone in self.backbones:
+            backbone.measure_width()  # Refuses a size that the backbone cannot take, and says why.
         size = self.backbones[0].image_size
         return [block.shape[1] for block in self.blocks(torch.zeros(1, 3, size, size))]
 

@@ -169,6 +169,7 @@ class Backbone(nn.Module):
             with evaluation_mode(self):
                 return self.body(self.mean.new_zeros(1, 3, self.image_size, self.image_size))
         except (RuntimeError, AssertionError) as error:
+            self.check_whole_patches()  # If that is the cause, its message names the sizes that work.
             raise self._wrong_size(error) from error
 
     def stages(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
