@@ -76,7 +76,7 @@ def enroll(
     known = set(card.trained_hashes)
     marked = np.flatnonzero(np.isin(index.splits, ["val", "test"])).tolist()
     training = np.flatnonzero(np.isin(index.splits, ["", "train"])).tolist()
-    _check_spelling(card.taxonomy, {labels[row] for row in training})
+    _merge(card.taxonomy, index.subset(training))  # Refuses names that do not fit, before any image is left out.
     held_out = {*card.held_out_hashes, *(hashes[row] for row in marked)} - known
     offered = [row for row in training if hashes[row] not in held_out]
     _check_labels(card, [(index.paths[row], hashes[row], labels[row]) for row in offered])
@@ -107,13 +107,6 @@ def enroll(
     return Enrolment(target, list(merged.classes[len(card.taxonomy) :]), len(rows), repeated, left_out, warnings)
 
 
-def _check_spelling(known: Taxonomy, names: set[str]) -> None:
-    spellings = {loose_name(name): name for name in known.classes}
-    for name in sorted(names - set(known.classes)):
-        if loose_name(name) in spellings:
-            raise LeafnetError(f"'{name}' looks like the known class '{spellings[loose_name(name)]}'. Spell it so.")
-
-
 def _check_labels(card: ModelCard, images: list[tuple[str, str, str]]) -> None:
     """Refuse an image, given as its path, hash and label, that has another label among these or in the model."""
     first: dict[str, tuple[str, str]] = {}
@@ -137,10 +130,13 @@ def _check_labels(card: ModelCard, images: list[tuple[str, str, str]]) -> None:
 def _merge(old: Taxonomy, index: Index) -> Taxonomy:
     """The old classes in their places, then the new ones. A known class needs only its name."""
     given = index.taxonomy
+    spellings = {loose_name(name): name for name in old.classes}
     has_ranks = set(old.ranks[:-1]) <= set(given.ranks[:-1])
     lineages = list(old.lineages)
     for row in (given.lineages[label] for label in np.unique(index.labels)):
         name = row[-1]
+        if name not in old.classes and loose_name(name) in spellings:
+            raise LeafnetError(f"'{name}' looks like the known class '{spellings[loose_name(name)]}'. Spell it so.")
         if has_ranks:
             lineages.append((*(row[given.ranks.index(rank)] for rank in old.ranks[:-1]), name))
         elif name not in old.classes:
