@@ -7,7 +7,6 @@ from pathlib import Path
 
 from leafnet.cli.printing import printable, text_table
 from leafnet.errors import LeafnetError, listing
-from leafnet.files import atomic_file, check_overwrite, write_json
 
 
 def _parser(name: str, description: str, reads_tables: bool = True) -> argparse.ArgumentParser:
@@ -27,22 +26,26 @@ def predict(arguments: list[str]) -> int:
     parser.add_argument(
         "--only", action="append", help="a taxon to limit answers to, or a file of them; may be repeated"
     )
-    parser.add_argument("--pool_by", help="one answer for the leaves of a plant: 'folder', 'all' or a table's column")
+    parser.add_argument(
+        "--pool_by", help="one answer for the leaves of a plant: 'folder', 'all' or columns, such as cultivar,plant"
+    )
     parser.add_argument("--embeddings", type=Path, help="a .npy file for the features, a row for each image")
     parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
     options = parser.parse_intermixed_args(arguments)
 
-    import numpy as np
-
+    from leafnet.inference import outputs
     from leafnet.inference.identifier import Identifier
     from leafnet.inference.inputs import read_taxa
-    from leafnet.tables import write_csv
 
-    _check_output(options.output, options.paths)
-    if options.embeddings and options.embeddings.suffix != ".npy":
-        raise LeafnetError(f"--embeddings {options.embeddings} should end in .npy.")
+    if options.output:
+        if any(Path(path).resolve() == options.output.resolve() for path in [*options.paths, *(options.only or [])]):
+            raise LeafnetError(f"{options.output} is an input. Give another --output.")
+        outputs.check_answers_file(options.output)
+    if options.embeddings:
+        outputs.check_embeddings_file(options.embeddings)
     identifier = Identifier(options.model, options.device)
     only = options.only and [name for entry in options.only for name in read_taxa(entry, options.encoding)]
+    notes = list(identifier.notes)
     answers = identifier.predict(
         options.paths,
         options.top_k,
@@ -51,22 +54,17 @@ def predict(arguments: list[str]) -> int:
         options.path_column,
         options.encoding,
         options.embeddings is not None,
+        on_note=notes.append,
     )
     if options.embeddings:
-        width = max((len(each.embedding) for each in answers if each.embedding is not None), default=0)
-        with atomic_file(options.embeddings) as file:
-            np.save(file, [np.full(width, np.nan, "float32") if a.embedding is None else a.embedding for a in answers])
+        outputs.write_embeddings(options.embeddings, answers)
     if not options.output:
         print(text_table([each.to_brief_row() for each in answers]))
     else:
-        if options.output.suffix.lower() == ".json":
-            write_json(options.output, [each.to_dict() for each in answers])
-        else:
-            write_csv(options.output, [each.to_row() for each in answers])
+        outputs.write_answers(options.output, answers)
         verdicts = Counter(each.verdict for each in answers)
         print(f"{options.output}: {', '.join(f'{count:,} {verdict}' for verdict, count in verdicts.most_common())}")
 
-    notes = list(identifier.notes)
     if unknown := identifier.unknown_names(only or []):
         notes.append(f"These names in --only are not in the model: {listing(unknown)}.")
     if any(each.verdict == "uncertain" for each in answers) and identifier.card.calibration:
@@ -80,17 +78,6 @@ def predict(arguments: list[str]) -> int:
             file=sys.stderr,
         )
     return 1 if failed else 0
-
-
-def _check_output(output: Path | None, inputs: list[str]) -> None:
-    """An earlier table of answers may be replaced. Anything else there may be someone's labels."""
-    if output is None:
-        return
-    if output.suffix.lower() not in (".csv", ".json"):
-        raise LeafnetError(f"--output {output} should end in .csv or .json.")
-    if any(Path(path).resolve() == output.resolve() for path in inputs):
-        raise LeafnetError(f"{output} is an input. Give another --output.")
-    check_overwrite(output, b"path,label,confidence,verdict", b'"verdict":')
 
 
 def enroll(arguments: list[str]) -> None:

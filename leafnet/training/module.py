@@ -170,11 +170,13 @@ class LeafClassifier(LightningModule):
         self._make_network(ModelCard(data.taxonomy, data.preprocessing, spec))
         try:
             for backbone in self.network.backbones:
+                backbone.check_whole_patches()
+            for backbone in self.network.backbones:
                 file = self.hparams["weights"] if backbone is self.backbone else None
                 if file or self.hparams["pretrained"]:
                     backbone.load_weights(file)
         except LeafnetError as error:
-            # A fit from a checkpoint needs no hub, but Lightning does not say until later whether this is one.
+            # A fit from a checkpoint needs no hub and keeps its size, but Lightning says only later if this is one.
             self._weights_error = error
 
     def _make_network(self, card: ModelCard) -> None:
@@ -261,6 +263,8 @@ class LeafClassifier(LightningModule):
         self._card.check_preprocessing(data.preprocessing)
         self._card.trained_hashes = list(dict.fromkeys([*self._card.trained_hashes, *data.training_hashes]))
         self._card.data_fingerprint = data.fingerprint
+        if self.frozen:  # Only these can be enrolled into, and a record of millions of images would slow every save.
+            self._card.note_images(data.split_table())
         self.optimization.restoring = self.evaluation = None
 
     def on_train_start(self) -> None:
