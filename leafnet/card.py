@@ -10,7 +10,7 @@ from leafnet.errors import LeafnetError
 from leafnet.images import Preprocessing
 from leafnet.taxonomy import Taxonomy
 
-FORMAT = 4
+FORMAT = 3
 
 
 def check_format(found: object, what: object) -> None:
@@ -26,8 +26,9 @@ class ModelCard:
         network: The arguments that rebuild the architecture, and its `kind`.
         trained_hashes: The content hashes of the images that it was trained on.
         data_fingerprint: The images, names and split of its run.
-        trained_labels: For frozen prototypes, the classes whose means hold each image, by hash. Empty before format 4.
-        held_out_hashes: For frozen prototypes, the hashes of the val and test images. Empty before format 4.
+        trained_labels: For frozen prototypes, the classes whose means hold each image, by hash. Empty before format 3.
+        held_out_hashes: For frozen prototypes, the hashes of the val and test images. Empty before format 3.
+        trained_signatures: What recognises a training image that was saved again, from `copies.packed`.
     """
 
     taxonomy: Taxonomy
@@ -38,6 +39,7 @@ class ModelCard:
     data_fingerprint: str = ""
     trained_labels: dict[str, list[str]] = field(default_factory=dict)
     held_out_hashes: list[str] = field(default_factory=list)
+    trained_signatures: str = ""
 
     def note_images(self, rows: Iterable[Mapping[str, str]]) -> None:
         """Record what enrolment needs to know, from rows with a `hash`, a `label` and a `split`, as in split.csv."""
@@ -53,7 +55,7 @@ class ModelCard:
 
     def without_images(self) -> "ModelCard":
         """The card with no record of single images, for a model that is handed to others."""
-        return replace(self, trained_hashes=[], trained_labels={}, held_out_hashes=[])
+        return replace(self, trained_hashes=[], trained_labels={}, held_out_hashes=[], trained_signatures="")
 
     def to_json(self) -> str:
         return json.dumps(

@@ -77,10 +77,14 @@ def _is_replaceable(path: Path, marks: tuple[bytes, ...], is_earlier_output: Cal
     return is_earlier_output is not None and is_earlier_output(path)
 
 
+def as_written(text: str) -> str:
+    """A file name that is not UTF-8 holds lone surrogates. Their escapes are valid in JSON, and legible elsewhere."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
-        # A file name that is not UTF-8 holds lone surrogates. Their escapes are valid in JSON, and legible elsewhere.
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(as_written(text).encode())
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -19,7 +19,7 @@ from lightning.pytorch.tuner import Tuner
 from plugins import CentreLoss, Noise
 from torch.testing import assert_close
 
-from leafnet import Backbone, Identifier, LeafClassifier, LeafDataModule, PELLoss, TaxonomicLoss
+from leafnet import Backbone, Identifier, LeafClassifier, LeafDataModule, PELLoss, TaxonomicLoss, draw_leaves
 from leafnet.tables import read_csv
 from leafnet.training.cuda_graphs import Replay
 
@@ -67,8 +67,8 @@ def test_every_command_takes_a_model_from_a_gpu(leaves, refused):
     run(f"fit --config quick.yaml {RANDOM} {tiny} --run_dir run --data.root", leaves)
     run("test run --output scored")
     assert results("scored")["test"] == results("run")["test"]
-    run("enroll run", leaves / "images", "--output grown")
-    assert len(Identifier("grown").card.trained_hashes) == 108
+    run("enroll run", draw_leaves("more", train=1, test=0, size=64, seed=1), "--output grown")
+    assert len(Identifier("grown").card.trained_hashes) == 72
     run("report run")
     run("export run --output run.onnx")
     assert [a.label for a in Identifier("run.onnx")(leaves / "images")] == [

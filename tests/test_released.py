@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from conftest import run
+from PIL import Image
 
 from leafnet import Identifier, LeafClassifier, PELLoss
 from leafnet.tables import read_csv
@@ -62,6 +63,7 @@ def test_a_trained_model_goes_on_by_its_runs_method_and_at_a_new_rate():
     assert read_csv(Path("longer/metrics.csv"))[-1]["train/lr"] == "0.01"
 
 
-def test_a_frozen_model_takes_more_images():
+def test_a_frozen_model_takes_more_images_but_not_its_test_images():
+    Image.new("RGB", (32, 32), "green").save("leaves/Lancea_dentata/new.png")
     run("enroll frozen leaves --output grown")
-    assert len(Identifier("grown").card.trained_hashes) == 30
+    assert len(Identifier("grown").card.trained_hashes) == 26

@@ -1,5 +1,6 @@
 """Recognising one photo that was saved twice: resized, recompressed, mirrored or turned by quarters."""
 
+import base64
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 FREQUENCIES = 16
 SIGNATURE_WIDTH = FREQUENCIES**2 + 3
 MOST_COMPARED = 50_000
+MOST_REMEMBERED = 20_000  # They are half a kilobyte each, in every checkpoint.
 CHUNK = 512
 
 
@@ -61,3 +63,15 @@ def first_copies(signatures: np.ndarray) -> np.ndarray:
 def has_copy(signatures: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each of `signatures`, whether `among` holds the same picture."""
     return np.concatenate([matches.any(axis=1) for _, matches in _matches(signatures, among)])
+
+
+def packed(earlier: str, signatures: np.ndarray | None) -> str:
+    """Text for a model card, holding its `earlier` signatures and these. Past the limit, nothing is added."""
+    if signatures is None or len(signatures) > MOST_REMEMBERED:
+        return earlier
+    distinct = dict.fromkeys(row.astype("<f2").tobytes() for row in (*unpacked(earlier), *signatures))
+    return base64.b64encode(b"".join(distinct)).decode()
+
+
+def unpacked(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<f2").reshape(-1, SIGNATURE_WIDTH)

@@ -21,6 +21,7 @@ from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.data.splits import make_splits, share_of
 from leafnet.errors import LeafnetError, listing
+from leafnet.files import as_written
 from leafnet.images import Framing, Preprocessing
 from leafnet.nn.augment import Augmentation
 from leafnet.settings import to_plain
@@ -141,6 +142,10 @@ class LeafDataModule(LightningDataModule):
     def training_hashes(self) -> list[str]:
         return [self.store.hashes[row] for row in self.rows("train")]
 
+    @property
+    def training_signatures(self) -> np.ndarray | None:
+        return None if self.store.signatures is None else self.store.signatures[self.rows("train")]
+
     def has_split(self, split: str) -> bool:
         return split in self.splits
 
@@ -179,7 +184,13 @@ class LeafDataModule(LightningDataModule):
         """The rows of split.csv."""
         index = self.index
         return [
-            {"path": path, "label": index.taxonomy.classes[label], "split": split, "group": group, "hash": digest}
+            {
+                "path": as_written(path),
+                "label": index.taxonomy.classes[label],
+                "split": split,
+                "group": group,
+                "hash": digest,
+            }
             for path, label, split, group, digest in zip(
                 index.paths, index.labels.tolist(), self.splits.tolist(), index.groups, self.store.hashes, strict=True
             )
@@ -189,7 +200,7 @@ class LeafDataModule(LightningDataModule):
         """A copy that holds exactly one split of a run's `split_table`, whatever has been added to the data since."""
         if not (stored := [row for row in table if row["split"] == split]):
             raise LeafnetError(f"The run has no {split} images. Score other data with --data.root.")
-        row_of = {path: row for row, path in enumerate(self.index.paths)}
+        row_of = {as_written(path): row for row, path in enumerate(self.index.paths)}
         changed = [row["path"] for row in stored if row["path"] not in row_of]
         if not changed:
             data = self._holding(self.index.subset([row_of[row["path"]] for row in stored]), split)

@@ -58,6 +58,7 @@ class LeafDataset(Dataset[tuple[Tensor, int]]):
         resident: Tensor | None = None,
     ) -> None:
         self.index, self.hashes = index.subset(rows.tolist()), [store.hashes[row] for row in rows]
+        self.signatures = None if store.signatures is None else store.signatures[rows]
         self.taxonomy, self.preprocessing = index.taxonomy, store.preprocessing
         self.store, self.rows, self.device, self.workers, self.resident = store, rows, device, workers, resident
 

@@ -6,24 +6,33 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from leafnet.card import ModelCard
+from leafnet.data import copies
 from leafnet.data.loader import Batch
 from leafnet.distributed import process_rank, world_size
 
 
-def select_scored(hashes: Sequence[str], trained: Collection[str], own_training: Collection[str] = ()) -> np.ndarray:
-    """Mark the images to score, by their content hashes.
+def select_scored(
+    card: ModelCard, hashes: Sequence[str], signatures: np.ndarray | None, own_training: Collection[str] | None = None
+) -> np.ndarray:
+    """Mark the images to score: not one that the model was trained on, in any run, nor a copy of one.
 
     Args:
-        hashes: The images on offer.
-        trained: Every image that the model was trained on, in its own run or an earlier one.
-        own_training: If the images are a split of the model's own run, that run's training images. Such a split is
-            scored as it stands, so that a benchmark keeps its count; the run's warnings report any overlap.
+        hashes: The content hashes of the images on offer.
+        signatures: Their signatures, if they have any.
+        own_training: If the images are a split of the model's own run, the hashes of that run's training images.
+            Such a split is scored as it stands, so that a benchmark keeps its count, less only what an earlier run
+            trained on. The run's warnings report any overlap.
 
-    >>> select_scored(["a", "b", "c"], trained=["a", "b"], own_training=["b"]).tolist()
+    >>> card = ModelCard(None, None, {}, trained_hashes=["a", "b"])
+    >>> select_scored(card, ["a", "b", "c"], None, own_training=["b"]).tolist()
     [False, True, True]
     """
-    excluded = set(trained) - set(own_training)
-    return np.array([digest not in excluded for digest in hashes], dtype=bool)
+    excluded = set(card.trained_hashes).difference(own_training or ())
+    is_scored = np.array([digest not in excluded for digest in hashes], dtype=bool)
+    if own_training is None and signatures is not None:
+        is_scored &= ~copies.has_copy(signatures, copies.unpacked(card.trained_signatures))
+    return is_scored
 
 
 class Shard:

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import Subset
@@ -24,6 +25,8 @@ class DataSource(Protocol):
     def fingerprint(self) -> str: ...
     @property
     def training_hashes(self) -> list[str]: ...
+    @property
+    def training_signatures(self) -> np.ndarray | None: ...
     @property
     def warnings(self) -> list[str]: ...
     def overlap(self, split: str) -> list[str]: ...
@@ -52,6 +55,7 @@ class ForeignData:
         while isinstance(owner, Subset):
             owner = owner.dataset
         self.training_hashes: list[str] = getattr(owner, "hashes", [])
+        self.training_signatures: np.ndarray | None = getattr(owner, "signatures", None)
         taxonomy, preprocessing = getattr(owner, "taxonomy", None), getattr(owner, "preprocessing", None)
         if not self.is_datamodule:
             if taxonomy is None and hasattr(owner, "classes"):

@@ -9,6 +9,7 @@ import numpy as np
 from leafnet.card import ModelCard
 from leafnet.checkpoint import save_network
 from leafnet.data.cache import open_store
+from leafnet.data.copies import packed
 from leafnet.data.index import Index
 from leafnet.data.loader import LeafDataset, evaluation_loader
 from leafnet.data.readers.collection import read_collection
@@ -20,6 +21,7 @@ from leafnet.files import check_overwrite
 from leafnet.inference.engines import is_exported, model_file
 from leafnet.inference.torch_engine import TorchEngine
 from leafnet.runs import RunFolder
+from leafnet.tables import read_csv
 from leafnet.taxonomy import Taxonomy, loose_name
 
 CAVEAT = "Images were enrolled after this model was calibrated. If they were many, fit it again on all the images."
@@ -69,6 +71,7 @@ def enroll(
             f"{file} answers through a trained linear layer, which has no output for a new class and does not change "
             "with its prototypes. Train it again with the new images, or use quick.yaml or best.yaml, which enroll."
         )
+    _recover_record(card, RunFolder(file.resolve().parent.parent))
     index = read_collection(Path(images), levels, path_column=path_column, encoding=encoding)
     index = join_taxonomy(index, Path(taxonomy), encoding) if taxonomy else index
     store = open_store(index.root, index.paths, card.preprocessing, limit_gb=0)
@@ -97,6 +100,8 @@ def enroll(
     new_card.note_images(
         {"hash": hashes[row], "label": labels[row], "split": index.splits[row] or "train"} for row in rows + marked
     )
+    if store.signatures is not None:
+        new_card.trained_signatures = packed(card.trained_signatures, store.signatures[rows])
     save_network(network.cpu(), new_card, target)
 
     warnings = list(index.warnings)
@@ -105,6 +110,15 @@ def enroll(
     if not known <= card.trained_labels.keys():
         warnings.append(NO_RECORD)
     return Enrolment(target, list(merged.classes[len(card.taxonomy) :]), len(rows), repeated, left_out, warnings)
+
+
+def _recover_record(card: ModelCard, run: RunFolder) -> None:
+    """A card before format 3 has no labels or held-out hashes, but the split.csv of its own run does."""
+    if card.trained_labels or not (run.is_run() and run.split.exists()):
+        return
+    rows = read_csv(run.split)
+    if {row["hash"] for row in rows if row["split"] == "train"} == set(card.trained_hashes):
+        card.note_images(rows)
 
 
 def _check_labels(card: ModelCard, images: list[tuple[str, str, str]]) -> None:

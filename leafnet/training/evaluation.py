@@ -80,8 +80,8 @@ class Evaluator:
         present = np.arange(len(data.taxonomy))
         if isinstance(dataset := getattr(loader, "dataset", None), LeafDataset):
             is_own_data = bool(data.fingerprint) and data.fingerprint == card.data_fingerprint
-            own_training = data.training_hashes if is_own_data else []
-            self.is_scored = select_scored(dataset.hashes, card.trained_hashes, own_training)
+            own_training = data.training_hashes if is_own_data else None
+            self.is_scored = select_scored(card, dataset.hashes, dataset.signatures, own_training)
             if not self.is_scored.any():
                 raise LeafnetError(
                     f"{dataset.index.root} has no images to score: the model was trained on all {len(dataset)}. "

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from leafnet.card import ModelCard
 from leafnet.checkpoint import CARD_KEY, Network, build_network, card_of, card_tensor, network_state, weights_checksum
+from leafnet.data.copies import packed
 from leafnet.data.source import DataSource, adapt
 from leafnet.distributed import sum_across_processes, world_size
 from leafnet.errors import LeafnetError, listing
@@ -262,6 +263,7 @@ class LeafClassifier(LightningModule):
         self._check_same_classes(data.taxonomy)
         self._card.check_preprocessing(data.preprocessing)
         self._card.trained_hashes = list(dict.fromkeys([*self._card.trained_hashes, *data.training_hashes]))
+        self._card.trained_signatures = packed(self._card.trained_signatures, data.training_signatures)
         self._card.data_fingerprint = data.fingerprint
         if self.frozen:  # Only these can be enrolled into, and a record of millions of images would slow every save.
             self._card.note_images(data.split_table())
