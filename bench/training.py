@@ -2,15 +2,18 @@
 
 It uses a GPU if there is one, and then also times batch 64, PNG files and a whole Cotton80-sized run, in under ten
 minutes. Each loop has its own process and an empty compiler cache. On a GPU the loops warm up and compile together,
-and are then timed one at a time while the others wait.
+and are then timed one at a time while the others wait. Only the first backbone is compiled. A loop that fails shows as
+`nan`.
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -63,6 +66,15 @@ class Clock:
             self.seconds = now() - self.started
             self.turn.release()
             self.warmed.wait()  # Shutting down would disturb the next loop's timing.
+
+    def give_up(self):
+        """Let the other loops go on."""
+        if self.ticks == 0:
+            self.warmed.wait()
+        elif self.ticks <= self.epochs:
+            self.turn.release()
+        if self.ticks <= self.epochs:
+            self.warmed.wait()
 
 
 def baseline(case, folder, size, clock):
@@ -142,9 +154,10 @@ def time_case(case, folder, options, warmed, turn):
         os.environ.update(LEAFNET_CACHE=scratch, TORCHINDUCTOR_CACHE_DIR=scratch, TORCHINDUCTOR_COMPILE_THREADS="4")
         try:
             (through_leafnet if is_ours else baseline)(case, folder, options.size, clock)
-        except BaseException:
-            warmed.abort()
-            raise
+        except Exception:
+            traceback.print_exc()
+            clock.give_up()
+            return math.nan, math.nan
     return len(list(folder.glob("*/*"))) * clock.epochs / clock.seconds, clock.warm_up
 
 
@@ -157,9 +170,6 @@ def time_together(cases, options):
             count = min(count, 16 * 64) if case.batch > 8 else count
             folder = photos(options.work, count, options.megapixels, min(count, COTTON_CLASSES), case.suffix)
             futures[case] = pool.submit(time_case, case, folder, options, *signals)
-        for case, future in futures.items():
-            if error := future.exception():
-                print(f"{case}: {error!r}", file=sys.stderr)
         return {case: future.result() for case, future in futures.items()}
 
 
@@ -236,12 +246,14 @@ def main():
     print(f"{torch.cuda.get_device_name() if has_gpu else 'CPU'}, {os.cpu_count()} cores, torch {torch.__version__}\n")
 
     first = options.backbones[0]
-    cases = [Case(loop, backbone, 8, "jpg") for backbone in options.backbones for loop in options.loops]
-    uncompiled = [loop for loop in options.loops if "compiled" not in loop] if options.variants else []
-    cases += [Case(loop, first, 8, "png") for loop in uncompiled if loop != "bare step"]
+    uncompiled = [loop for loop in options.loops if "compiled" not in loop]
+    cases = [Case(loop, first, 8, "jpg") for loop in options.loops]
+    cases += [Case(loop, backbone, 8, "jpg") for backbone in options.backbones[1:] for loop in uncompiled]
+    if options.variants:
+        cases += [Case(loop, first, 8, "png") for loop in uncompiled if loop != "bare step"]
     timings = compare_loops(cases, options)
     show(fresh(extras_shares, 8, 8 / max(rate for rate, _ in timings.values())))
-    if uncompiled:
+    if options.variants:
         compare_loops([Case(loop, first, 64, "jpg") for loop in uncompiled], options)
     if options.whole_run:
         show([whole_run(options, backbone) for backbone in options.backbones])

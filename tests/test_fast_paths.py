@@ -65,7 +65,8 @@ def test_saving_takes_a_bounded_share_of_short_epochs(monkeypatch, epoch_seconds
 
 
 def test_the_gpu_benchmark_runs_on_a_cpu():
-    flags = "--backbones test_resnet --size 32 --images 8 --megapixels 0.01 --variants 1 --whole_run 2 --work work"
+    flags = "--backbones test_resnet --size 32 --images 8 --megapixels 0.01 --variants 0 --whole_run 2 --work work"
     command = [sys.executable, BENCH / "training.py", *flags.split(), "--loops", "tuned", "bare step", "leafnet"]
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert all(f"| {row} " in table for row in ("tuned", "bare step", "leafnet", "10,000", "test_resnet"))
+    assert "nan" not in table

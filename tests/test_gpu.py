@@ -63,7 +63,7 @@ def test_a_shipped_recipe_runs_and_its_model_answers_alike_on_the_cpu(leaves, re
 
 
 def test_every_command_takes_a_model_from_a_gpu(leaves, refused):
-    tiny = "--model.backbone test_resnet --model.frozen.extra_backbones [test_vit] --data.image_size 64"
+    tiny = "--model.backbone test_convnext --model.frozen.extra_backbones [test_vit] --data.image_size 64"
     run(f"fit --config quick.yaml {RANDOM} {tiny} --run_dir run --data.root", leaves)
     run("test run --output scored")
     assert results("scored")["test"] == results("run")["test"]

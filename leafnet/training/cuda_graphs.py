@@ -2,7 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -54,6 +55,17 @@ def layer_state(layer: nn.Module) -> list[Any]:
     return state
 
 
+@contextmanager
+def waiting_forbidden() -> Iterator[None]:
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(earlier)
+
+
 class Recording:
     """The two graphs, and the tensors that they read and write.
 
@@ -67,7 +79,8 @@ class Recording:
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            for _ in range(2):  # Compiling and cuDNN's search cannot be recorded, so they are done first.
+            self._differentiate(run(self.images))  # Compiling and cuDNN's search cannot be recorded.
+            with waiting_forbidden():  # Nor can waiting for the device, and a failed recording is hard to undo.
                 self._differentiate(run(self.images))
         with torch.cuda.graph(self.forward, stream=stream):
             outputs = run(self.images)
@@ -104,6 +117,7 @@ class Recording:
             warnings.warn(f"Training goes on without CUDA graphs: {str(error).splitlines()[0]}", stacklevel=1)
             return None
         finally:
+            torch.cuda.synchronize()  # A failed trial may still be running on its own stream.
             for buffer, earlier in buffers:
                 buffer.copy_(earlier)
 
