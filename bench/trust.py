@@ -16,9 +16,7 @@ import xxhash
 from common import SETS, parser_for, show
 from sklearn.metrics import roc_auc_score
 
-from leafnet import Identifier, LeafDataModule, enroll, export
-from leafnet.audit.doubts import label_doubts
-from leafnet.audit.inspection import stage_features
+from leafnet import Identifier, enroll, export
 from leafnet.cli.main import main as run_leafnet
 from leafnet.fewshot.network import PrototypeNetwork, view_of
 from leafnet.statistics import reliability
@@ -133,17 +131,6 @@ class Study:
             "top-1 after enrolling a fifth": f"{enrolled:.1%}",
         }
 
-    def swapped_labels(self):
-        data = LeafDataModule(self.work / "whole.csv", 224, "pad", 1)
-        blocks = stage_features(data.index, data.store, data.rows("train"), "convnext_tiny.fb_in22k")
-        classes, count, found = len(data.taxonomy), round(len(self.train) / 10), []
-        for seed in range(10):
-            random, labels = np.random.default_rng(seed), data.index.labels.copy()
-            swapped = random.choice(len(labels), count, replace=False)
-            labels[swapped] = (labels[swapped] + random.integers(1, classes, count)) % classes
-            found.append(np.isin(swapped, np.argsort(-label_doubts(blocks, labels)[0])[: 2 * count]).mean())
-        return {"swapped labels that `inspect` lists": f"{np.mean(found):.1%}"}
-
     def exported(self):
         if not (file := self.work / "model.onnx").exists():
             export(self.whole, file)
@@ -164,7 +151,7 @@ def main():
         with remembered_features(options.work / f"features-{name}.pt"):
             study = Study(options.data / name, options.work / f"trust-{name}")
             columns[name] = study.calibration() | study.pooling() | study.fifths()
-        columns[name] |= study.swapped_labels() | study.exported()
+        columns[name] |= study.exported()
         print(json.dumps({name: columns[name]}), file=sys.stderr)
     show([{"": figure} | {name: column[figure] for name, column in columns.items()} for figure in columns[name]])
 

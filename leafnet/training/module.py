@@ -234,6 +234,7 @@ class LeafClassifier(LightningModule):
             self.optimization.restoring = checkpoint, restoring.migrated_settings(self.trainer.ckpt_path, checkpoint)
         else:
             self._make_network(card)
+            self.to(self.device)
             checkpoint.pop("current_model_state", None)  # An averaging callback would load these unaveraged weights.
         restoring.match_criterion(checkpoint["state_dict"], self.criterion)
 
