@@ -2,17 +2,23 @@
 
 import io
 import os
+import sys
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from leafnet.errors import LeafnetError
 
@@ -21,6 +27,9 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".heic", ".heif", ".avif"}
 )
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "HEIF", "AVIF")
+SENSOR_BITS = (8, 10, 12, 14, 16)
+PREVIEW_OR_MASK = 0b101  # Bits of a TIFF page's NewSubfileType.
+FILE_POSITION = threading.Lock()  # One PIL image may be given to several decoding threads.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -98,12 +107,17 @@ def load_square(source: ImageSource, side: int, framing: Framing) -> np.ndarray:
         if isinstance(source, np.ndarray):
             return _square(_from_array(source), side, framing)
         if isinstance(source, Image.Image):
-            return _square(source, side, framing)
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else Path(source), formats=FORMATS) as image:
+            if (contents := _unedited_file(source)) is None:
+                return _square(source, side, framing)
+            source = contents
+        with _open(source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size.
-            image.draft(None, _scaled(image.size, side / max(image.size)) if framing == "pad" else (side, side))
+            # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size. A HEIC's draft is its thumbnail.
+            if isinstance(image, JpegImageFile):
+                image.draft(None, _scaled(image.size, side / max(image.size)) if framing == "pad" else (side, side))
+            if isinstance(image, TiffImageFile):
+                _restore_colour_depth(image, source)
             return _square(image, side, framing)
     except UnreadableImage:
         raise
@@ -113,6 +127,75 @@ def load_square(source: ImageSource, side: int, framing: Framing) -> np.ndarray:
         raise UnreadableImage(f"not an image in a known format ({', '.join(FORMATS)})") from None
     except Exception as error:  # Decoders raise many types on damaged files.
         raise UnreadableImage(getattr(error, "strerror", None) or f"damaged ({error})") from error
+
+
+def holds_image(file: Path) -> bool:
+    """Whether a file's header is that of one picture in a known format, whatever the file is called."""
+    try:
+        if not file.is_file():  # Opening a named pipe would wait for ever.
+            return False
+        with _open(file):
+            return True
+    except Exception:  # Decoders raise many types on files that are not theirs.
+        return False
+
+
+@contextmanager
+def _open(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
+    with Image.open(io.BytesIO(source) if isinstance(source, bytes) else Path(source), formats=FORMATS) as image:
+        if isinstance(image, TiffImageFile):
+            kinds = [page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(image)]
+            image.seek(0)
+            if kinds[0] & PREVIEW_OR_MASK:
+                raise UnreadableImage("a camera raw file, or a TIFF that starts with a preview; export it as a JPEG")
+            if (pages := sum(not kind & PREVIEW_OR_MASK for kind in kinds)) > 1:
+                raise UnreadableImage(f"a TIFF of {pages} pages; save each page as a file of its own")
+        yield image
+
+
+def _unedited_file(image: Image.Image) -> bytes | None:
+    """The file of a JPEG or TIFF that is still as `Image.open` gave it. These two decode differently from a file."""
+    is_jpeg = isinstance(image, JpegImageFile) and image.tell() == 0
+    if not (is_jpeg or (isinstance(image, TiffImageFile) and not image.is_animated)):
+        return None
+    assert isinstance(image, ImageFile)
+    if image.tile and image.fp:  # No pixel has been read, so none was edited.
+        with FILE_POSITION:
+            image.fp.seek(0)
+            return image.fp.read()
+    try:
+        contents = Path(os.fsdecode(image.filename)).read_bytes()
+        with _open(contents) as saved:
+            return contents if saved.tobytes() == image.tobytes() and saved.getexif() == image.getexif() else None
+    except OSError:
+        return None
+
+
+def _unused_bits(brightest: int) -> int:
+    """Cameras store 8 to 14 bits in 16 without saying so. The depth is the least that holds the brightest sample."""
+    return 16 - next(bits for bits in SENSOR_BITS if brightest < 1 << bits)
+
+
+def _restore_colour_depth(image: TiffImageFile, source: str | os.PathLike[str] | bytes) -> None:
+    """Pillow keeps only the high byte of 16-bit colour, which is nearly black where fewer bits are used."""
+    if image.mode not in ("RGB", "RGBA") or image.tag_v2[ExifTags.Base.BitsPerSample][0] != 16:
+        return
+    pixels = np.array(image)
+    if not _unused_bits(int(pixels[..., :3].max()) << 8):
+        return
+    # Decoding in the opposite byte order gives the low bytes.
+    opposite = {"16L": "16B", "16B": "16L", "16N": "16B" if sys.byteorder == "little" else "16L"}
+    with _open(source) as low:
+        assert isinstance(low, TiffImageFile)
+        for number, tile in enumerate(low.tile):
+            assert isinstance(tile.args, tuple)
+            bands, _, order = tile.args[0].partition(";")
+            if order not in opposite:
+                raise UnreadableImage("16-bit colour in separate planes; save it with 8 bits")
+            low.tile[number] = tile._replace(args=(f"{bands};{opposite[order]}", *tile.args[1:]))
+        samples = pixels[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., :3]
+    pixels[..., :3] = samples >> (8 - _unused_bits(int(samples.max())))
+    image.paste(Image.fromarray(pixels))
 
 
 def _from_array(pixels: np.ndarray) -> Image.Image:
@@ -140,7 +223,15 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise UnreadableImage("floating-point pixels have no fixed white level; save it with 8 or 16 bits")
     if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        samples = np.asarray(image)
+        if samples.min() < 0 or samples.max() > 65535:
+            raise UnreadableImage("signed or 32-bit pixels have no fixed white level; save it with 8 or 16 bits")
+        grey = (samples >> (8 - _unused_bits(int(samples.max())))).astype(np.uint8)
+        # Pillow applies a TIFF's WhiteIsZero only up to 8 bits.
+        is_negative = (
+            isinstance(image, TiffImageFile) and image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == 0
+        )
+        return Image.fromarray(255 - grey if is_negative else grey)
     if image.has_transparency_data:
         layer = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
         paper = Image.new(layer.mode[:-1], image.size, "white")

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, TiffImagePlugin
 
 from leafnet.data.synthetic import sample_leaves
 from leafnet.images import Preprocessing, UnreadableImage, load_square
@@ -52,6 +52,83 @@ def test_grey_of_8_and_16_bits(format):
     grey = LEAF.convert("L")
     assert gap(saved(grey, format), grey.convert("RGB")) == 0
     assert gap(saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), format), grey) == 0
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+@pytest.mark.parametrize(("format", "dtype"), [("TIFF", "<u2"), ("TIFF", ">u2"), ("TIFF", "i4"), ("PNG", "<u2")])
+def test_fewer_bits_stored_in_16_keep_their_brightness(bits, format, dtype):
+    grey = LEAF.convert("L")
+    samples = np.asarray(grey).astype(int) << (bits - 8)
+    assert gap(saved(Image.fromarray(samples.astype(dtype)), format), grey) == 0
+
+
+def colour_tiff(samples, order, deflate):
+    """Pillow cannot write 16-bit colour."""
+    strip = samples.astype(f"{order}u2").tobytes()
+    strip = zlib.compress(strip) if deflate else strip
+    height, width, _ = samples.shape
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 8, 277: 3, 279: len(strip)}
+    entries = b"".join(struct.pack(f"{order}HHII", tag, 4, 1, value) for tag, value in tags.items())
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(strip))
+    return header + strip + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_colour_of_any_depth_in_a_16_bit_tiff(bits, order, deflate):
+    contents = colour_tiff(np.asarray(LEAF).astype(int) << (bits - 8), order, deflate)
+    assert gap(contents) == gap(Image.open(io.BytesIO(contents))) == 0
+
+
+def test_white_is_zero():
+    grey = LEAF.convert("L")
+    negative = Image.fromarray(65535 - np.asarray(grey).astype(np.uint16) * 257)
+    assert gap(saved(negative, "TIFF", tiffinfo={262: 0}), grey) == 0
+
+
+def test_samples_beyond_16_bits_are_refused():
+    with pytest.raises(UnreadableImage, match="no fixed white level"):
+        gap(saved(Image.new("I", (9, 9), 1 << 20), "TIFF"))
+
+
+def tiff_of(*pages):
+    contents = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(contents) as writer:
+        for image, is_preview in pages:
+            image.save(writer, "TIFF", tiffinfo={254: int(is_preview)})
+            writer.newFrame()
+    return contents.getvalue()
+
+
+def test_a_tiff_may_hold_previews_but_only_one_page():
+    small, other = LEAF.reduce(4), LEAF.rotate(180)
+    assert gap(tiff_of((LEAF, False), (small, True))) == 0
+    with pytest.raises(UnreadableImage, match="raw file"):
+        gap(tiff_of((small, True), (LEAF, False)))
+    with pytest.raises(UnreadableImage, match="2 pages; save each"):
+        gap(two := tiff_of((LEAF, False), (other, False)))
+    chosen = Image.open(io.BytesIO(two))
+    chosen.seek(1)
+    assert gap(chosen, other) == 0
+
+
+def test_a_heic_is_not_read_from_its_thumbnail():
+    assert gap(saved(LEAF, "HEIF", thumbnails=[128]), Image.open(io.BytesIO(saved(LEAF, "HEIF")))) == 0
+
+
+@pytest.mark.parametrize("framing", ["pad", "crop", "stretch"])
+def test_a_jpeg_is_the_same_by_path_and_as_a_pil_image(framing):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    LEAF.save("leaf.jpg", exif=exif)
+    expected = load_square("leaf.jpg", 32, framing)
+    with Image.open("leaf.jpg") as image:
+        assert np.array_equal(load_square(image, 32, framing), expected)
+        assert np.asarray(image).shape == (224, 180, 3)
+        assert np.array_equal(load_square(image, 32, framing), expected)
+        image.paste("black", (0, 0, *image.size))
+        assert load_square(image, 32, framing).max() == 0
 
 
 def test_transparency_lies_on_white():
