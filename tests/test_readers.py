@@ -118,7 +118,7 @@ def test_a_path_is_found_in_either_unicode_form():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,label\na.png,a\n", "no column called path"),
+        ("leaf;label\na.png;a\n", "no column called path.*it has leaf, label.*--data.path_column"),
         ("path,name\na.png,a\n", "no column called label, cultivar or species"),
         ("path,label,Label\na.png,a,b\n", "two columns called"),
         ("path,label\na.png,a\nb.png,\n", "line 3: 'label' is empty"),
@@ -126,7 +126,7 @@ def test_a_path_is_found_in_either_unicode_form():
         ("path,label\na.png,Pinot, noir\n", "line 2, has 3 cells"),
         ('path,label\na.png,"a\nb.png,b\n', "line 2.*quotation"),
         ("path,label\na.png,a\na.png,b\n", "'a' on line 2 and 'b' on line 3"),
-        ("path,genus,species\na.png,A,x\nb.png,B,x\n", "'x' has two parents: the genus 'A' and 'B'"),
+        ("path,genus,species\na.png,A,A x\nb.png,B,A x\n", "'A x' has two parents: the genus 'A' and 'B'"),
         ('"path" , "label"\n', "line 1.*quotation"),
         ("path,label\n", "No images"),
     ],
