@@ -20,7 +20,8 @@ from conftest import TINY, TINY_FROZEN, run, words
 import leafnet
 from leafnet import LeafnetError
 from leafnet.cli.lightning import Command
-from leafnet.data.archives import Download, unpacked
+from leafnet.data.archives import unpacked
+from leafnet.data.downloads import Download
 from leafnet.recipes import shipped
 from leafnet.report.published import method_of, published_rows
 from leafnet.runs import experiment_settings, flatten

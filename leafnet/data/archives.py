@@ -1,10 +1,9 @@
-"""Unpacking archives safely, and fetching them."""
+"""Unpacking archives safely."""
 
 import shutil
 import tarfile
 import zipfile
 import zlib
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 import xxhash
@@ -17,13 +16,8 @@ from leafnet.files import cache_folder
 from leafnet.progress import progress
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-
-
-@dataclass(frozen=True)
-class Download:
-    url: str
-    name: str
-    official: bool = True
+# Raise this when an archive would unpack differently, so that an earlier copy in the cache is not used.
+UNPACKER_VERSION = 2
 
 
 def is_archive(path: Path) -> bool:
@@ -32,12 +26,19 @@ def is_archive(path: Path) -> bool:
 
 def unpacked(root: Path) -> Path:
     """`root` itself or, for an archive, its contents in the cache folder, without any single outer folder."""
-    if not is_archive(root):
-        return root
-    status = root.stat()
-    key = xxhash.xxh3_64_hexdigest(repr((root.resolve(), status.st_size, status.st_mtime_ns)).encode())
-    folder = cache_folder() / "archives" / f"{root.name.split('.')[0]}-{key}"
-    unpack(root, folder)
+    return without_outer_folder(unpack_to_cache(root)) if is_archive(root) else root
+
+
+def unpack_to_cache(archive: Path) -> Path:
+    status = archive.stat()
+    stamp = UNPACKER_VERSION, archive.resolve(), status.st_size, status.st_mtime_ns
+    key = xxhash.xxh3_64_hexdigest(repr(stamp).encode())
+    folder = cache_folder() / "archives" / f"{archive.name.split('.')[0]}-{key}"
+    unpack(archive, folder)
+    return folder
+
+
+def without_outer_folder(folder: Path) -> Path:
     inside = [entry for entry in folder.iterdir() if not is_clutter(entry.name)]
     return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder
 
@@ -74,10 +75,15 @@ def _check_room(archive: Path, folder: Path, size: int) -> None:
 
 
 def _unzip(archive: Path, folder: Path) -> None:
-    with zipfile.ZipFile(archive) as contents:
+    try:  # zip and macOS write UTF-8 names without the flag that says so.
+        contents = zipfile.ZipFile(archive, metadata_encoding="utf-8")
+    except UnicodeDecodeError:  # Windows writes its DOS code page, which is the format's default.
+        contents = zipfile.ZipFile(archive)
+    with contents:
         members = contents.infolist()
         for member in members:
             _check_name(archive, member.filename)
+            member.filename = member.filename.replace("\\", "/")  # As PowerShell writes them.
         _check_room(archive, folder, sum(member.file_size for member in members))
         for member in progress(members, f"Unpacking {archive.name}", unit="file"):
             contents.extract(member, folder)
@@ -107,22 +113,3 @@ def _untar(archive: Path, folder: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as target:
                 shutil.copyfileobj(source, target)
-
-
-def fetch(download: Download, folder: Path) -> None:
-    """Download a file into `folder` and, if it is an archive, unpack it beside itself. Nothing is done twice."""
-    import pooch
-
-    contents = folder / download.name.split(".")[0]
-    if contents.is_dir():
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / f".{download.name}.lock"):
-            file = Path(pooch.retrieve(download.url, None, fname=download.name, path=folder, progressbar=True))
-    except OSError as error:
-        raise LeafnetError(
-            f"{download.url} could not be downloaded ({error}). Try again, or fetch it by hand into {folder}."
-        ) from error
-    if is_archive(file):
-        unpack(file, contents)

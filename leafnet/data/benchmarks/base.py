@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from leafnet.data.archives import Download, fetch, is_archive, unpacked
+from leafnet.data.archives import is_archive, unpacked
 from leafnet.data.datamodule import LeafDataModule
+from leafnet.data.downloads import Download, fetch
 from leafnet.data.index import Index
 from leafnet.errors import LeafnetError
 

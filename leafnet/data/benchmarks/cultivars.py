@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from leafnet.data.archives import Download
 from leafnet.data.benchmarks.base import Benchmark
+from leafnet.data.downloads import Download
 from leafnet.data.index import Index, Record
 from leafnet.data.readers.folders import find_images, subfolders
 from leafnet.data.readers.locate import locate

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from leafnet.data.archives import Download
 from leafnet.data.benchmarks.base import Benchmark
+from leafnet.data.downloads import Download
 from leafnet.data.index import SPLITS, Index, Record
 from leafnet.data.readers.folders import is_image, subfolders, walk
 from leafnet.data.readers.locate import locate, nearby
@@ -19,6 +19,11 @@ from leafnet.taxonomy import Lineage
 RANKS = ("family", "genus", "species")
 CLEF_2015 = "https://lab.plantnet.org/LifeCLEF/PlantCLEF2015"
 INATURALIST = "https://ml-inat-competition-datasets.s3.amazonaws.com/2021"
+INATURALIST_MD5 = {
+    "train": "e0526d53c7f7b2e3167b2b43bb2690ed",
+    "train_mini": "db6ed8330e634445efc8fec83ae81442",
+    "val": "f6f6e0e242e3d4c9569ba56400938afc",
+}
 
 
 def distinct_lineages(lineages: dict[str, Lineage]) -> dict[str, Lineage]:
@@ -156,7 +161,13 @@ class PlantNet300K(ObservationBenchmark):
 
     title, where_to_put = "Pl@ntNet-300K", "plantnet_300K"
     how_to_get = "https://zenodo.org/records/5645731 (v1.1) or https://zenodo.org/records/10419064 (v2)"
-    V1_DOWNLOADS = (Download("https://zenodo.org/records/5645731/files/plantnet_300K.zip", "plantnet_300K.zip"),)
+    V1_DOWNLOADS = (
+        Download(
+            "https://zenodo.org/records/5645731/files/plantnet_300K.zip",
+            "plantnet_300K.zip",
+            md5="db27d149f2a6c304b887353c07021687",
+        ),
+    )
 
     def __init__(self, *args: Any, release: Literal[1, 2] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -202,7 +213,9 @@ class INat2021Plants(Benchmark):
         self.folders = {"train": "train_mini" if mini else "train", "test": "val"}
         self.variant = "inat2021 mini" if mini else "inat2021"
         self.published = {"species": 4271, "train": 213_550 if mini else 1_148_702, "test": 42_710}
-        self.downloads = tuple(Download(f"{INATURALIST}/{n}.tar.gz", f"{n}.tar.gz") for n in self.folders.values())
+        self.downloads = tuple(
+            Download(f"{INATURALIST}/{n}.tar.gz", f"{n}.tar.gz", md5=INATURALIST_MD5[n]) for n in self.folders.values()
+        )
 
     def find(self, root: Path) -> Index | None:
         root = root.parent if root.name == self.folders["train"] else root
