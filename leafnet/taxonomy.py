@@ -19,6 +19,7 @@ KNOWN_RANKS = (
 )
 # No-break spaces become plain ones; NUL, soft hyphens, zero-width spaces and byte order marks go.
 INVISIBLE = str.maketrans("\xa0\u2007\u202f", "   ", "\0\xad\u200b\u2060\ufeff")
+EPITHET = re.compile(r"(x |\N{MULTIPLICATION SIGN} ?)?[^\W\d_]+(-[^\W\d_]+)?\.?")
 
 
 def clean_name(name: str) -> str:
@@ -33,6 +34,16 @@ def loose_name(name: str) -> str:
     True
     """
     return " ".join(name.replace("_", " ").casefold().split())
+
+
+def binomial(genus: str, species: str) -> str:
+    """A species' name with its genus in front, if it lacks it.
+
+    >>> binomial("Quercus", "alba"), binomial("Quercus", "Quercus_alba")
+    ('Quercus alba', 'Quercus_alba')
+    """
+    is_epithet = EPITHET.fullmatch(species) or (species[:1].islower() and loose_name(genus) not in loose_name(species))
+    return f"{genus} {species}" if is_epithet else species
 
 
 def natural_order(name: str) -> tuple[list[str], str]:

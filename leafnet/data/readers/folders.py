@@ -1,15 +1,20 @@
 """Class folders, with or without train, val and test above them."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from leafnet.data.index import SPLIT_NAMES, Index, Record
+from leafnet.data.readers.naming import PLANT_HEADERS, build_index, ranks_among
 from leafnet.errors import LeafnetError, listing
-from leafnet.images import SUFFIXES
+from leafnet.images import FORMATS, SUFFIXES, holds_image
+from leafnet.tables import column_key
 from leafnet.taxonomy import clean_name, natural_order
 
 SYSTEM_FILES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"})
+# A data set may have one of these beside every image. They are not opened, to keep large trees fast.
+SIDECARS = (".xml", ".xmp", ".json", ".txt", ".thm")
 
 
 def is_clutter(name: str) -> bool:
@@ -45,37 +50,80 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
 
 
 def find_images(folder: Path) -> tuple[list[str], list[str]]:
-    """The images below a folder, and a warning if other files were passed over."""
-    files = list(walk(folder))
-    others = [path for path in files if not is_image(path)]
-    warnings = [f"Files that are not named as images were left out: {listing(others)}."] if others else []
-    return [path for path in files if is_image(path)], warnings
+    """The images below a folder, and a warning if other files were passed over.
+
+    A file that is named as an image counts unopened, so that a damaged one is reported. Others count by their header.
+    """
+    images, others = [], []
+    for path in walk(folder):
+        if is_image(path) or (not path.lower().endswith(SIDECARS) and holds_image(folder / path)):
+            images.append(path)
+        else:
+            others.append(path)
+    if not others:
+        return images, []
+    return images, [
+        f"Files that are not single images in a known format ({', '.join(FORMATS)}) were left out: "
+        f"{listing(others)}. Convert any that you need."
+    ]
 
 
-def read_folders(root: Path, levels: Sequence[str] | None = None, group_by: str | None = None) -> Index:
-    """Read `root/[split/]level/.../image`. `levels` names the folders; one of them may be the group."""
+def read_folders(
+    root: Path, levels: Sequence[str] | None = None, group_by: str | None = None, label_pattern: str | None = None
+) -> Index:
+    """Read `root/[split/]level/.../image`. `levels` names the folders; one of them may be the group.
+
+    With `label_pattern`, the levels are that regular expression's groups, searched for in each file's name.
+    """
     paths, warnings = find_images(root)
-    names = list(levels or ["label"])
-    group_level = group_by or "group"
-    if group_by and group_by not in names:
+    pattern = _compile(label_pattern, levels) if label_pattern else None
+    names = list((pattern and pattern.groupindex) or levels or ["label"])
+    keys = [column_key(name) for name in names]
+    if pattern and not group_by and len(names) > 1:
+        group_by = next((key for key in ("group", *PLANT_HEADERS) if key in keys), None)
+    group_key = column_key(group_by or "group")
+    if group_by and group_key not in keys:
         raise LeafnetError(f"{root} has no folder level '{group_by}' to group by. Name it in --data.levels too.")
-    ranks = [name for name in names if name != group_level]
+    ranks = ranks_among(names, group_by)
     is_split = _has_split_folders(root, paths)
 
     def record(path: str) -> Record:
-        *folders, _ = map(clean_name, path.split("/"))
-        split = SPLIT_NAMES[folders.pop(0).casefold()] if is_split and folders else ""
-        if len(folders) != len(names):
-            raise LeafnetError(_wrong_depth(root / path, len(folders), levels))
-        lineage = tuple(folder for name, folder in zip(names, folders, strict=True) if name != group_level)
+        *values, file_name = map(clean_name, path.split("/"))
+        split = SPLIT_NAMES[values.pop(0).casefold()] if is_split and values else ""
+        if pattern:
+            match = pattern.search(file_name)
+            values = [clean_name(value or "") for value in match.groups()] if match else [""]
+            if "" in values:
+                raise LeafnetError(
+                    f"The name of {root / path} does not fit --data.label_pattern {pattern.pattern}. "
+                    "Rename the file, or change the pattern."
+                )
+        if len(values) != len(names):
+            raise LeafnetError(_wrong_depth(root / path, len(values), levels))
+        if is_split and not split:
+            raise LeafnetError(f"{root / path} lies outside the split folders. Move it into one.")
+        lineage = tuple(value for key, value in zip(keys, values, strict=True) if key != group_key)
         # "plant 1" of one cultivar is not "plant 1" of another.
-        group = "/".join(folders[: names.index(group_level) + 1]) if group_level in names else ""
+        group = "/".join(values[: keys.index(group_key) + 1]) if group_key in keys else ""
         return Record(path, lineage, split, group)
 
-    layout = "folders " + "/".join(["split"] * is_split + names)
-    index = Index.from_records(root, ranks, map(record, paths), layout)
+    layout = ("file names " if pattern else "folders ") + "/".join(["split"] * is_split + names)
+    index = build_index(root, ranks, [record(path) for path in paths], layout)
     index.warnings += warnings
     return index
+
+
+def _compile(label_pattern: str, levels: Sequence[str] | None) -> re.Pattern[str]:
+    example = "For Gamay_3_1.jpg, use '([^_]+)_' or '(?P<cultivar>[^_]+)_(?P<plant>[^_]+)_'."
+    try:
+        pattern = re.compile(clean_name(label_pattern))
+    except re.error as error:
+        raise LeafnetError(f"--data.label_pattern is not a regular expression ({error}). {example}") from error
+    if pattern.groups != len(pattern.groupindex or levels or ["label"]):
+        raise LeafnetError(f"--data.label_pattern needs one pair of parentheses for each level. {example}")
+    if "split" in pattern.groupindex:
+        raise LeafnetError("--data.label_pattern cannot give the split. Use train and test folders, or a table.")
+    return pattern
 
 
 def _has_split_folders(root: Path, paths: list[str]) -> bool:
@@ -91,7 +139,10 @@ def _has_split_folders(root: Path, paths: list[str]) -> bool:
 
 def _wrong_depth(file: Path, depth: int, levels: Sequence[str] | None) -> str:
     if depth == 0:
-        return f"{file} is not inside a class folder. Put each class's images in a folder, or list them in labels.csv."
+        return (
+            f"{file} is not inside a class folder. Put each class's images in a folder, list them in labels.csv, or "
+            "take the labels from their names with --data.label_pattern."
+        )
     if levels:
         return f"{file} lies {depth} folders deep, but --data.levels names {len(levels)}: {','.join(levels)}."
     return (

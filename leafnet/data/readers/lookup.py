@@ -7,7 +7,7 @@ from pathlib import Path
 from leafnet.data.index import Index
 from leafnet.errors import LeafnetError, listing
 from leafnet.tables import open_table
-from leafnet.taxonomy import KNOWN_RANKS, Lineage, Taxonomy, clean_name, loose_name
+from leafnet.taxonomy import KNOWN_RANKS, Lineage, Taxonomy, binomial, clean_name, loose_name
 
 
 def genus_of(species: str) -> str:
@@ -30,7 +30,10 @@ def join_taxonomy(index: Index, file: Path, encoding: str = "utf-8-sig") -> Inde
         raise LeafnetError(f"{file} has no rank above {key}. Add a column such as family.")
     parents: defaultdict[str, set[Lineage]] = defaultdict(set)
     for _, (*above, name) in table.select([*coarser, key]):
-        parents[loose_name(clean_name(name))].add(tuple(map(clean_name, above)))
+        lineage, name = tuple(map(clean_name, above)), clean_name(name)
+        parents[loose_name(name)].add(lineage)
+        if coarser[-1] == "genus":
+            parents[loose_name(binomial(lineage[-1], name))].add(lineage)
 
     # The data keeps its ranks from the joined one down. A genus that it lacks is read from the species' name.
     start = next((ranks.index(rank) for rank in (key, "species") if rank in ranks), len(ranks) - 1)
