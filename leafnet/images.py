@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import pillow_heif
@@ -27,6 +27,7 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".heic", ".heif", ".avif"}
 )
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "HEIF", "AVIF")
+THUMBNAIL_SIDE = 64
 SENSOR_BITS = (8, 10, 12, 14, 16)
 PREVIEW_OR_MASK = 0b101  # Bits of a TIFF page's NewSubfileType.
 FILE_POSITION = threading.Lock()  # One PIL image may be given to several decoding threads.
@@ -91,6 +92,15 @@ class Preprocessing:
         """`[stored_size, stored_size, 3]` uint8: the square before the centre crop."""
         return load_square(source, self.stored_size, self.framing)
 
+    def load_with_thumbnail(self, file: Path) -> tuple[np.ndarray, np.ndarray, int]:
+        """`load_stored`, the whole picture stretched to `[64, 64, 3]` whatever the framing, and its shorter side."""
+        with _decoding(file, self.stored_size, self.framing) as decoded:
+            stored, shorter_side = _square(decoded.image, self.stored_size, self.framing), min(decoded.size)
+            if min(decoded.image.size) >= min(2 * THUMBNAIL_SIDE, shorter_side):
+                return stored, decoded.thumbnail(), shorter_side
+        with _decoding(file, 2 * THUMBNAIL_SIDE, "stretch") as finer:
+            return stored, finer.thumbnail(), shorter_side
+
     def centre(self, stored: np.ndarray) -> np.ndarray:
         """`[..., stored_size, stored_size, 3]` to `[..., image_size, image_size, 3]`."""
         kept = slice(self.margin, self.margin + self.image_size)
@@ -103,22 +113,50 @@ class Preprocessing:
 
 def load_square(source: ImageSource, side: int, framing: Framing) -> np.ndarray:
     """Decode to upright sRGB on white, `[side, side, 3]` uint8. Raises `UnreadableImage`."""
+    with _decoding(source, side, framing) as decoded:
+        return _square(decoded.image, side, framing)
+
+
+class _Decoded(NamedTuple):
+    """An image that may be a reduced JPEG: `box` is the whole picture within it, and `size` is the file's own."""
+
+    image: Image.Image
+    box: tuple[float, float, float, float]
+    size: tuple[int, int]
+
+    @classmethod
+    def whole(cls, image: Image.Image) -> "_Decoded":
+        return cls(image, (0, 0, *image.size), image.size)
+
+    def thumbnail(self) -> np.ndarray:
+        size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+        small = _eight_bit(self.image).resize(size, Image.Resampling.BILINEAR, self.box, reducing_gap=3)
+        return np.asarray(small.convert("RGB"))
+
+
+@contextmanager
+def _decoding(source: ImageSource, side: int, framing: Framing) -> Iterator[_Decoded]:
+    """The image, with enough pixels for that square. Whatever fails inside becomes an `UnreadableImage`."""
     try:
         if isinstance(source, np.ndarray):
-            return _square(_from_array(source), side, framing)
+            source = _from_array(source)
         if isinstance(source, Image.Image):
             if (contents := _unedited_file(source)) is None:
-                return _square(source, side, framing)
+                yield _Decoded.whole(source)
+                return
             source = contents
         with _open(source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            decoded = _Decoded.whole(image)
             # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size. A HEIC's draft is its thumbnail.
             if isinstance(image, JpegImageFile):
-                image.draft(None, _scaled(image.size, side / max(image.size)) if framing == "pad" else (side, side))
+                least = _scaled(image.size, side / max(image.size)) if framing == "pad" else (side, side)
+                if draft := image.draft(None, least):
+                    decoded = decoded._replace(box=draft[1])
             if isinstance(image, TiffImageFile):
                 _restore_colour_depth(image, source)
-            return _square(image, side, framing)
+            yield decoded
     except UnreadableImage:
         raise
     except Image.DecompressionBombError:

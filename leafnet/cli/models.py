@@ -85,6 +85,7 @@ def enroll(arguments: list[str]) -> None:
     parser.add_argument("images", metavar="DIR", help="class folders, a folder with labels.csv, or a table")
     parser.add_argument("--output", required=True, help="a new folder or .ckpt file")
     parser.add_argument("--levels", help="the nested folders or rank columns, such as family,genus,species")
+    parser.add_argument("--label_pattern", help="a regular expression that finds the class in a file's name")
     parser.add_argument("--taxonomy", help="a table of coarser ranks, joined on species or genus")
     options = parser.parse_args(arguments)
 

@@ -68,6 +68,7 @@ def inspect(arguments: list[str]) -> int:
         "group_by": "the column or folder level that names a plant or photo",
         "path_column": "the table's column of image paths",
         "split_column": "the table's column of train, val and test",
+        "label_pattern": "a regular expression that finds the class in a file's name",
         "encoding": "the table's text encoding",
     }.items():
         parser.add_argument(f"--{name}", f"--data.{name}", help=meaning, default=argparse.SUPPRESS)

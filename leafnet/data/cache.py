@@ -20,12 +20,11 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 from filelock import FileLock
-from PIL import Image
 
 from leafnet.data.copies import MOST_COMPARED, SIGNATURE_WIDTH, first_copies, signature
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file, cache_folder, write_text
-from leafnet.images import Preprocessing, UnreadableImage, in_parallel, load_square
+from leafnet.images import Preprocessing, UnreadableImage, in_parallel
 from leafnet.progress import progress
 
 DECODER_VERSION = 2
@@ -99,8 +98,7 @@ class Decoded(NamedTuple):
 
 def hash_and_decode(file: Path, preprocessing: Preprocessing) -> Decoded | UnreadableImage:
     try:
-        pixels = preprocessing.load_stored(file)
-        thumbnail, source_side = load_square(file, 64, "stretch"), min(Image.open(file).size)
+        pixels, thumbnail, source_side = preprocessing.load_with_thumbnail(file)
     except UnreadableImage as error:
         return error.with_traceback(None)
     with file.open("rb") as contents:

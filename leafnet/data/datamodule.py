@@ -50,6 +50,7 @@ class LeafDataModule(LightningDataModule):
         train_on_all: Train on every image, whatever its split: for the final model, once a recipe has been scored.
         cache_gb: The most that the image cache may hold. Larger data streams from its files.
         num_workers: Threads that decode images. By default, one for each core, up to 16.
+        label_pattern: A regular expression that finds the class, or each of `levels`, in a file's name.
 
     Example:
         data = LeafDataModule("photos", image_size=224, batch_size=16)
@@ -77,6 +78,7 @@ class LeafDataModule(LightningDataModule):
         train_on_all: bool = False,
         cache_gb: float = 20.0,
         num_workers: int | None = None,
+        label_pattern: str | None = None,
     ) -> None:
         super().__init__()
         if batch_size < 1 or split_seed < 0:
@@ -93,14 +95,20 @@ class LeafDataModule(LightningDataModule):
         self.levels, self.group_by, self.taxonomy_file = levels, group_by, taxonomy
         self.path_column, self.split_column, self.encoding = path_column, split_column, encoding
         self.test_share, self.val_share, self.split_seed = test_share, val_share, split_seed
-        self.train_on_all = train_on_all
+        self.train_on_all, self.label_pattern = train_on_all, label_pattern
         self.cache_gb, self.num_workers = cache_gb, num_workers
         self._seed: int | None = None
         self._resident: dict[torch.device, Tensor | None] = {}
 
     def read_index(self) -> Index:
         return read_collection(
-            self.root, self.levels, self.group_by, self.path_column, self.split_column, self.encoding
+            self.root,
+            self.levels,
+            self.group_by,
+            self.path_column,
+            self.split_column,
+            self.encoding,
+            self.label_pattern,
         )
 
     def test_quota(self, labels: np.ndarray) -> np.ndarray:

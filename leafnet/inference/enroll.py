@@ -51,6 +51,7 @@ def enroll(
     taxonomy: str | Path | None = None,
     path_column: str = "path",
     encoding: str = "utf-8-sig",
+    label_pattern: str | None = None,
 ) -> Enrolment:
     """Write a new model whose class means take in `images`. The whitening stays, and the old images are not needed.
 
@@ -72,7 +73,9 @@ def enroll(
             "with its prototypes. Train it again with the new images, or use quick.yaml or best.yaml, which enroll."
         )
     _recover_record(card, RunFolder(file.resolve().parent.parent))
-    index = read_collection(Path(images), levels, path_column=path_column, encoding=encoding)
+    index = read_collection(
+        Path(images), levels, path_column=path_column, encoding=encoding, label_pattern=label_pattern
+    )
     index = join_taxonomy(index, Path(taxonomy), encoding) if taxonomy else index
     store = open_store(index.root, index.paths, card.preprocessing, limit_gb=0)
     hashes, labels = store.hashes, [index.taxonomy.classes[label] for label in index.labels]
@@ -149,8 +152,9 @@ def _merge(old: Taxonomy, index: Index) -> Taxonomy:
     lineages = list(old.lineages)
     for row in (given.lineages[label] for label in np.unique(index.labels)):
         name = row[-1]
-        if name not in old.classes and loose_name(name) in spellings:
-            raise LeafnetError(f"'{name}' looks like the known class '{spellings[loose_name(name)]}'. Spell it so.")
+        for spelling in map(loose_name, (name, " ".join(row[-2:]))):  # The second is an epithet after its genus.
+            if name not in old.classes and spelling in spellings:
+                raise LeafnetError(f"'{name}' looks like the known class '{spellings[spelling]}'. Spell it so.")
         if has_ranks:
             lineages.append((*(row[given.ranks.index(rank)] for rank in old.ranks[:-1]), name))
         elif name not in old.classes:

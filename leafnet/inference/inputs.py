@@ -10,7 +10,8 @@ from PIL import Image
 
 from leafnet import tables
 from leafnet.data.readers.folders import find_images
-from leafnet.data.readers.table import CLASS_COLUMNS, path_on_disk
+from leafnet.data.readers.paths import ImageFinder
+from leafnet.data.readers.table import CLASS_COLUMNS, OTHER_CLASS_COLUMNS
 from leafnet.errors import LeafnetError, listing
 from leafnet.images import ImageSource
 from leafnet.taxonomy import KNOWN_RANKS, clean_name, loose_name
@@ -120,10 +121,15 @@ def _table_rows(
     pooling = [name for name in names if name in table or name not in ("all", "folder")]
     # The classes in a table of earlier answers are the model's, and no claim.
     has_claims = bool(names) and not ("verdict" in table and "confidence" in table)
-    claiming = [name for name in dict.fromkeys([*CLASS_COLUMNS, *class_columns]) if has_claims and name in table]
+    claiming = [
+        name
+        for name in dict.fromkeys([*CLASS_COLUMNS, *OTHER_CLASS_COLUMNS, *class_columns])
+        if has_claims and name in table
+    ]
+    finder = ImageFinder(file.parent)
     for _, (cell, *others) in table.select([path_column, *pooling, *claiming]):
         values = dict(zip([*pooling, *claiming], map(clean_name, others), strict=True))
-        path = file.parent / path_on_disk(file.parent, cell)
+        path = file.parent / finder.find(cell)
         pool = _pool(names, path, file, {name: values[name] for name in pooling})
         yield Picture(cell, path, pool, tuple((name, values[name]) for name in claiming if values[name]))
 

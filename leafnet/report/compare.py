@@ -71,7 +71,8 @@ def compare(paths: Sequence[str | Path]) -> Comparison:
     grouped = defaultdict(list)
     for run in (ScoredRun.load(run) for run in runs if run.results.exists() or len(unfinished) == len(runs)):
         # The same config on other data, or on half of it, is another setting.
-        key = [run.settings, run.part, run.results["data"].get("as_published"), run.results["data"].get("images")]
+        stated = {name: value for name, value in run.settings.items() if value is not None}  # Old runs lack some.
+        key = [stated, run.part, run.results["data"].get("as_published"), run.results["data"].get("images")]
         grouped[json.dumps(key, sort_keys=True)].append(run)
     groups = list(grouped.values())
     first = groups[0][0].settings

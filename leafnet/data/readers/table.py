@@ -9,7 +9,6 @@ from leafnet import tables
 from leafnet.data.index import SPLIT_NAMES, Index, Record
 from leafnet.data.readers.naming import PLANT_HEADERS, build_index, ranks_among
 from leafnet.data.readers.paths import ImageFinder
-from leafnet.data.readers.paths import path_on_disk as path_on_disk
 from leafnet.errors import LeafnetError, listing
 from leafnet.taxonomy import KNOWN_RANKS, Lineage, clean_name, tree_conflicts
 
