@@ -11,6 +11,8 @@ import torch
 from conftest import TINY, in_new_process, run, state_of
 from torch.testing import assert_close
 
+from leafnet.checkpoint import build_network
+from leafnet.training import cuda_graphs
 from leafnet.training.callbacks.recording import RunRecorder
 from leafnet.training.callbacks.speed import pays_to_compile
 
@@ -70,3 +72,50 @@ def test_the_gpu_benchmark_runs_on_a_cpu():
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert all(f"| {row} " in table for row in ("tuned", "bare step", "leafnet", "10,000", "test_resnet"))
     assert "nan" not in table
+
+
+def test_a_graph_is_replayed_only_while_it_still_describes_the_network(monkeypatch):
+    """With a stand-in for the two graphs. tests/test_gpu.py records real ones."""
+
+    def record(network, run, images):
+        weights = [weight for weight in network.parameters() if weight.requires_grad]
+        graph = SimpleNamespace(weights=weights, images=images.clone(), anchor=torch.zeros((), requires_grad=True))
+        graph.output_gradients = [torch.zeros(4, 3), torch.zeros(4, network.width)]
+
+        def forward():
+            with torch.enable_grad():
+                graph.outputs = run(graph.images)
+            events.append("replay")
+
+        def backward():
+            graph.gradients = torch.autograd.grad(graph.outputs, weights, graph.output_gradients)
+
+        graph.forward, graph.backward = SimpleNamespace(replay=forward), SimpleNamespace(replay=backward)
+        events.append("record")
+        return graph
+
+    def step(run, count=4):
+        events.clear()
+        network.zero_grad()
+        logits, features = run(images[:count])
+        (logits.square().sum() + features.sum()).backward()
+        return [weight.grad for weight in network.parameters()]
+
+    monkeypatch.setattr(cuda_graphs.Recording, "of", record)
+    network, events = build_network(3, "linear", backbone="test_resnet", image_size=32), []
+    images, trainer = torch.rand(4, 3, 32, 32), SimpleNamespace(current_epoch=0, accumulate_grad_batches=1)
+    graphed = cuda_graphs.GraphedPass(network, None, trainer)
+    assert_close(step(network), step(graphed))
+    assert events == ["record", "replay"]
+    step(graphed, count=3)
+    assert events == []
+    network.classifier.bias.requires_grad_(False)
+    assert step(graphed)[-1] is None and events == []
+    trainer.current_epoch = 1
+    assert step(graphed)[-1] is None and events == ["record", "replay"]
+    with network.classifier.register_forward_hook(lambda *arguments: None):
+        step(graphed)
+        assert events == []
+    trainer.accumulate_grad_batches = 2
+    step(graphed)
+    assert events == []
