@@ -1,13 +1,16 @@
 """The time and peak memory of each command as a whole process, on a small input and on one ten times its size.
 
 `photos` takes a breeder's path with quick.yaml's real networks, up to 300 cultivars of four 12 MP photos. `counts` uses
-a tiny network on many small images, so that what grows in leafnet's own code shows. All the images are generated.
+a tiny network on many small images, so that what grows in leafnet's own code shows. `inspect` does the same up to
+that command's limit of 50,000 images. All the images are generated.
 """
 
 import os
 import shutil
 import sys
 
+import timm
+import torch
 from common import leafnet, measure, parser_for, show
 from photos import photos
 
@@ -44,8 +47,15 @@ def many_images(work, out, times):
     }
 
 
+def inspect_at_its_limit(work, out, times):
+    out.mkdir(parents=True)
+    torch.save(timm.create_model("test_convnext").state_dict(), out / "weights.pth")
+    own = photos(work, 5000 * times, 0.005, 50)
+    return {"inspect": leafnet("inspect", own, "--backbone test_convnext --weights", out / "weights.pth")}
+
+
 def main():
-    parts = {"photos": breeder, "counts": many_images}
+    parts = {"photos": breeder, "counts": many_images, "inspect": inspect_at_its_limit}
     parser = parser_for(__doc__, data=False)
     parser.add_argument("--only", nargs="+", default=parts, choices=parts)
     parser.add_argument("--times", nargs="+", type=int, default=[1, 10])

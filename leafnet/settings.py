@@ -49,7 +49,9 @@ def to_plain(value: Any) -> Any:
         return UNKNOWN
     # Most classes keep each argument in an attribute of its name. An optimiser keeps them in `defaults`.
     names = inspect.signature(type(value).__init__).parameters
-    attributes = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    # A property is not read, since it may do anything: a logger's `experiment` opens a W&B run.
+    plain_names = [name for name in names if not isinstance(getattr(type(value), name, None), property)]
+    attributes = {name: getattr(value, name) for name in plain_names if hasattr(value, name)}
     return describe(type(value), value.defaults if isinstance(value, torch.optim.Optimizer) else attributes)
 
 
@@ -57,7 +59,7 @@ def _describe_factory(factory: partial[Any]) -> Any:
     *_, made = factory.func, *factory.args  # jsonargparse passes the class to a function of its own.
     if not isinstance(made, type):
         return UNKNOWN
-    parameters = inspect.signature(made).parameters.values()
+    parameters = inspect.signature(made.__init__).parameters.values()  # type: ignore[misc]
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     return describe(made, defaults | factory.keywords)
 

@@ -24,7 +24,7 @@ def accuracy(root):
 
 
 def test_quick_on_drawn_leaves():
-    assert accuracy(draw_leaves("leaves", train=2, test=3)) >= 0.8
+    assert accuracy(draw_leaves("leaves", train=2, test=3)) >= 47 / 54  # It names 50.
 
 
 @pytest.mark.skipif("LEAFNET_DATA" not in os.environ, reason="LEAFNET_DATA names the folder that holds grapevine60")

@@ -8,6 +8,9 @@ import pytest
 import torch
 import yaml
 from conftest import QUIET, TINY, TINY_FROZEN, run, state_of
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.loggers import WandbLogger
+from plugins import Crash
 from torch.testing import assert_close
 
 from leafnet import Backbone, Identifier, LeafClassifier, LeafDataModule, PELLoss, fit_run, score_run
@@ -33,6 +36,23 @@ def test_python_makes_and_scores_the_run_that_the_command_does(leaves, pel_run, 
     assert_close(state_of(Path("again")), state_of(pel_run), rtol=0, atol=0)
     assert found["hardware"] == {"device": "cpu", "processes": 1, "precision": "32-true"}
     assert "Device: cpu, precision 32-true" in capsys.readouterr().out
+
+
+def test_a_wandb_logger_from_python_is_opened_in_the_run_folder_and_the_run_resumes(leaves, monkeypatch):
+    def fit():
+        model, data = LeafClassifier("test_resnet", pretrained=False), LeafDataModule(leaves, image_size=32)
+        options = {
+            "max_epochs": 3,
+            "logger": WandbLogger(offline=True),
+            "callbacks": [Crash(), EarlyStopping("train/loss")],
+        }
+        return fit_run(model, data, "run", QUIET | options)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setenv("CRASH", "raise")
+        fit()
+    assert fit()["test"]["count"] == 54
+    assert list(Path("run").rglob("*.wandb")) and not Path("wandb").exists()
 
 
 def test_a_run_from_a_checkpoint_trains_at_the_rate_that_it_records(leaves, pel_run, refused):
