@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from leafnet.checkpoint import read_checkpoint, weights_checksum, write_checkpoint
+from leafnet.checkpoint import read_checkpoint, write_checkpoint
 from leafnet.data.datamodule import LeafDataModule
 from leafnet.data.source import adapt
 from leafnet.distributed import explained_failures
@@ -150,8 +150,8 @@ def _score(trainer: Trainer, model: LeafClassifier, datamodule: Any, run: RunFol
         results["cross_validation"] = model.cross_validation.results
         tables[run.cross_validation] = model.cross_validation.rows
     if data.has_split("val") and trainer.limit_val_batches:
-        validation = model.evaluation
-        if validation is None or validation.weights != weights_checksum(model.network.state_dict()):
+        validation = model.current_evaluation()
+        if validation is None:
             validation = model.to(trainer.strategy.root_device).evaluator(datamodule.val_dataloader(), "nothing").run()
         results["val"] = validation.results
         warnings += partial_warnings("val", validation.results)

@@ -248,7 +248,9 @@ class LeafClassifier(LightningModule):
 
     def _card_for(self, weights: Mapping[str, Tensor]) -> ModelCard:
         """The card, without its calibration if that was measured on other weights."""
-        if self._card.calibration is None or self._calibrated_weights in (None, weights_checksum(weights)):
+        if self._card.calibration is None or self._calibrated_weights is None:
+            return self._card
+        if self._calibrated_weights == weights_checksum(weights):
             return self._card
         return replace(self._card, calibration=None)
 
@@ -337,6 +339,12 @@ class LeafClassifier(LightningModule):
 
     def evaluator(self, loader: Any, keep: Keep, data: DataSource | None = None) -> Evaluator:
         return Evaluator(self.network, self._card, data or self.data_source(), loader, self.rank_rule, keep)
+
+    def current_evaluation(self) -> Evaluation | None:
+        """The last evaluation, unless the weights have changed since."""
+        if self.evaluation and self.evaluation.weights == weights_checksum(self.network.state_dict()):
+            return self.evaluation
+        return None
 
     def calibrate(self, validation: Evaluation) -> None:
         """Take the calibration that these validation scores give, for the weights that made them."""

@@ -15,7 +15,6 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor
 
-from leafnet.checkpoint import weights_checksum
 from leafnet.data.selection import Shard
 from leafnet.errors import LeafnetError
 from leafnet.nn.devices import evaluation_mode, exact_float32
@@ -153,8 +152,7 @@ class FinalCalibration(ModelCallback):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.enable_validation or not trainer.val_dataloaders:
             return
-        last = pl_module.evaluation
-        if last is None or last.weights != weights_checksum(pl_module.network.state_dict()):
+        if pl_module.current_evaluation() is None:
             pl_module.evaluation = pl_module.evaluator(trainer.val_dataloaders, "scores").run()
             pl_module.calibrate(pl_module.evaluation)
             final = {"epoch": trainer.current_epoch - 1, **pl_module.evaluation.loggable("val")}
