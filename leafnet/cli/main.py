@@ -15,6 +15,7 @@ COMMANDS = {
     "validate": ("fitting", "validate", "score a run's validation images"),
     "test": ("fitting", "test", "score a run's test images, or other data"),
     "predict": ("models", "predict", "name the plants in images, folders or tables"),
+    "leaves": ("leaves", "leaves", "find, crop and measure the leaves in photos"),
     "enroll": ("models", "enroll", "add classes or photos to a model without retraining"),
     "export": ("models", "export", "write a model as one ONNX file"),
     "inspect": ("reports", "inspect", "look for faults in a data set"),

@@ -1,0 +1,1 @@
+"""Finding, cropping and measuring leaves. It needs no torch."""
