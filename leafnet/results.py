@@ -1,8 +1,13 @@
-"""What results.json holds."""
+"""What results.json holds, and the words in which the terminal and the report give it."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, NotRequired, Required, TypedDict, cast
 
 from leafnet.statistics import wilson_interval
+
+# The parts of results.json that hold scores, with their titles.
+PARTS = {"cross_validation": "Cross-validated on the training images", "val": "Validation", "test": "Test"}
+VERDICTS = ("identified", "uncertain", "unknown")
 
 
 class Scores(TypedDict, total=False):
@@ -44,6 +49,8 @@ class Results(TypedDict):
     best_test_epoch: NotRequired[dict[str, float]]
     selected: NotRequired[Selection]
     parent: NotRequired[str]
+    model: NotRequired[str]  # From scoring: the checkpoint that was scored.
+    verdicts: NotRequired[dict[str, dict[str, int]]]  # From `count_verdicts`, for the test images.
     calibration: NotRequired[dict[str, Any]]
     data: NotRequired[dict[str, Any]]
     seconds: NotRequired[float]
@@ -70,3 +77,45 @@ def partial_warnings(split: str, scores: Scores) -> list[str]:
 def describe_hardware(hardware: Hardware) -> str:
     processes = f", {hardware['processes']} processes" if hardware["processes"] > 1 else ""
     return f"Device: {hardware['device']}{processes}, precision {hardware['precision']}"
+
+
+def count_verdicts(predictions: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, int]]:
+    """How many rows of a predictions table got each verdict, and how many of those have the right name.
+
+    >>> count_verdicts([{"verdict": "uncertain", "label": "Gamay", "truth": "Gamay"}])["uncertain"]
+    {'count': 1, 'right': 1}
+    """
+    counts = {verdict: {"count": 0, "right": 0} for verdict in VERDICTS}
+    for row in predictions:
+        counts[row["verdict"]]["count"] += 1
+        counts[row["verdict"]]["right"] += row["label"] == row["truth"]
+    return counts
+
+
+def verdict_rows(verdicts: Mapping[str, Mapping[str, int]]) -> list[dict[str, str]]:
+    return [
+        {
+            "verdict": verdict,
+            "answers": f"{found['count']:,}",
+            "best name right": f"{found['right'] / found['count']:.1%}" if found["count"] else "",
+        }
+        for verdict, found in verdicts.items()
+    ]
+
+
+def accuracy_rows(scores: Mapping[str, Any]) -> list[dict[str, str]]:
+    """One part of results.json as a table, finest rank first. A single rank needs no name."""
+    rows = []
+    for rank in reversed(scores["ranks"]):
+        row = {"rank": rank} if len(scores["ranks"]) > 1 else {}
+        row["named rightly"] = f"{scores[rank]['accuracy']:.2%}"
+        row["95% interval"] = "{:.1%} to {:.1%}".format(*scores[rank]["interval"])
+        row["in the best five"] = f"{scores[rank]['top5']:.2%}"
+        row["mean of the classes"] = f"{scores[rank]['class_averaged']:.2%}"
+        rows.append(row)
+    return rows
+
+
+def cautions(results: Mapping[str, Any]) -> list[str]:
+    """Whatever a reader must know before she relies on the scores."""
+    return [*results.get("warnings", []), *results.get("calibration", {}).get("notes", [])]

@@ -21,7 +21,7 @@ from scipy.stats import binomtest
 from leafnet.audit.doubts import background_accuracy, label_doubts
 from leafnet.checkpoint import build_network
 from leafnet.cli.main import main
-from leafnet.report.pictures import evidence
+from leafnet.report.evidence import evidence
 from leafnet.statistics import paired_test, reliability
 from leafnet.tables import read_csv, write_csv
 

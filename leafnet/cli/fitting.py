@@ -10,10 +10,50 @@ from leafnet.runs import RunFolder
 
 # Stands in for `data.root` while the options are parsed. If it is still there afterwards, no other data was named.
 OWN_IMAGES = "(the run's own images)"
+FIT_HELP = """\
+usage: leafnet fit DIR [options]
+
+Make a model from your photos. DIR has a folder for each class, or a labels.csv;
+it may also be a table or an archive.
+
+  --run_dir RUN           where to save the model (default: a new one in runs/)
+  --config RECIPE         how to fit: quick.yaml (the default with DIR),
+                          best.yaml, or any that `leafnet recipes` lists
+  --data.levels A,B       the nested folders or columns, such as genus,species
+  --data.group_by NAME    the column or folder level that names the plant
+  --data.test_share 0.2   keep this share of the photos back for a test
+  --data.path_column NAME the table's column of file names
+  --data.encoding cp1252  the table's text encoding
+  --print_config          show every setting, and stop
+  --help_all              list every option, with those of Lightning
+
+example:
+  leafnet fit photos --run_dir vines
+"""
+SCORE_HELP = """\
+usage: leafnet {name} RUN [DIR] [options]
+
+Score a model on photos whose classes are known: those in DIR or, without it,
+the run's own {split} images. Photos that it was trained on are left out.
+
+  --output FOLDER         a new folder for the answers and `leafnet report`
+  --data.levels A,B       the nested folders or columns, such as genus,species
+  --data.path_column NAME the table's column of file names
+  --data.encoding cp1252  the table's text encoding
+  --help_all              list every option, with those of Lightning
+
+example:
+  leafnet {name} vines next-season --output scored
+"""
+HELP_FLAGS = {"-h", "--help"}
+WITHOUT_VALUE = {"--help_all", "--print_config"}
 
 
 def fit(arguments: list[str]) -> None:
-    _fit(arguments)
+    if not arguments or HELP_FLAGS & set(arguments):
+        print(FIT_HELP, end="")
+    else:
+        _fit(arguments)
 
 
 def _fit(arguments: list[str]) -> RunFolder | None:
@@ -21,7 +61,8 @@ def _fit(arguments: list[str]) -> RunFolder | None:
     from leafnet.cli.lightning import Command
     from leafnet.training.fitting import fit_run
 
-    command = Command("fit", arguments)
+    folders, flags = split_paths(arguments, most=1)
+    command = Command("fit", _with_data(folders, flags), default_recipe="quick.yaml" if folders else None)
     options, config = command.config, command.recorded_config()
     recipe = command.configs[0].stem if command.configs else "run"
     # Only the first process writes, so the others need not agree with it on a new folder's name.
@@ -43,16 +84,16 @@ def demo(arguments: list[str]) -> None:
         "leafnet demo", description="Fit quick.yaml and write a report. Other options are passed on to `fit`."
     )
     parser.add_argument("folder", nargs="?", help="your own photos; by default, synthetic leaves are drawn")
-    if {"-h", "--help"} & set(arguments):
+    if HELP_FLAGS & set(arguments):
         parser.parse_args(["--help"])
 
     from leafnet.data.synthetic import demo_folder
-    from leafnet.report.page import write_report
+    from leafnet.report.run_report import write_report
 
-    folder, flags = _split_leading_path(arguments)
-    if folder is None:
+    folders, flags = split_paths(arguments, most=1)
+    if not folders:
         print("Fitting synthetic leaves that leafnet drew itself. The score says nothing about real plants.")
-    if run := _fit(["--config", "quick.yaml", f"--data.root={folder or demo_folder()}", *flags]):
+    if run := _fit(["--config", "quick.yaml", f"--data.root={folders[0] if folders else demo_folder()}", *flags]):
         print(f"Report: {write_report(run)}")
 
 
@@ -65,16 +106,21 @@ def test(arguments: list[str]) -> None:
 
 
 def _score(name: str, split: Literal["val", "test"], arguments: list[str]) -> None:
+    if HELP_FLAGS & set(arguments):
+        print(SCORE_HELP.format(name=name, split=split), end="")
+        return
+
     from leafnet.cli.lightning import Command
     from leafnet.results import describe_hardware
     from leafnet.training.scoring import score_run, stored_data_settings
 
-    model, flags = _split_leading_path(arguments)
+    paths, flags = split_paths(arguments, most=2)
+    model, flags = next(iter(paths), None), _with_data(paths[1:], flags)
     is_run = model is not None and RunFolder(Path(model)).is_run()
     if not is_run:
         model = Command(name, flags).config.ckpt_path or model
     if not model:
-        raise LeafnetError(f"Name the model to score: leafnet {name} RUN [--data.root OTHER].")
+        raise LeafnetError(f"Name the model to score: leafnet {name} RUN [DIR].")
     start: dict[str, Any] = {"data": stored_data_settings(model)}
     own_root = start["data"].get("init_args", {}).get("root")
     if is_run:
@@ -99,7 +145,29 @@ def _score(name: str, split: Literal["val", "test"], arguments: list[str]) -> No
         print_results(results)
 
 
-def _split_leading_path(arguments: list[str]) -> tuple[str | None, list[str]]:
-    if arguments and not arguments[0].startswith("-"):
-        return arguments[0], arguments[1:]
-    return None, arguments
+def split_paths(arguments: list[str], most: int) -> tuple[list[str], list[str]]:
+    """The arguments that belong to no option, wherever they stand, and the options with their values.
+
+    >>> split_paths(["--run_dir", "vines", "photos", "--trainer.devices=2"], most=1)
+    (['photos'], ['--run_dir', 'vines', '--trainer.devices=2'])
+    """
+    paths, flags, is_value = [], [], False
+    for argument in arguments:
+        is_option = argument.startswith("--") or (argument.startswith("-") and not is_value)
+        if is_option or is_value:
+            flags.append(argument)
+        else:
+            paths.append(argument)
+        is_value = is_option and "=" not in argument and argument not in WITHOUT_VALUE
+    if len(paths) > most:
+        raise LeafnetError(f"'{paths[most]}' is one path too many. Put quotes around a path that has spaces.")
+    return paths, flags
+
+
+def _with_data(folders: list[str], flags: list[str]) -> list[str]:
+    """The flags, with a bare folder as `--data.root`. It is made absolute, or `2024` would be read as a number."""
+    if not folders:
+        return flags
+    if any(flag.partition("=")[0] in ("--data.root", "--data.init_args.root") for flag in flags):
+        raise LeafnetError(f"Name the photos once: as {folders[0]}, or with --data.root.")
+    return [*flags, f"--data.root={Path(folders[0]).expanduser().absolute()}"]

@@ -77,11 +77,17 @@ class Command(LightningCLI):
         name: The subcommand.
         arguments: What followed it.
         start: Settings that come before all others.
+        default_recipe: The config to use if the arguments name none.
     """
 
-    def __init__(self, name: str, arguments: list[str], start: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], start: dict[str, Any] | None = None, default_recipe: str | None = None
+    ) -> None:
         self.name, self.start = name, start
         self.configs, self.flags = split_configs(arguments)
+        if default_recipe and not self.configs:
+            self.configs = [find_config(default_recipe)]
+        self.flags = ["--help" if flag == "--help_all" else flag for flag in self.flags]
         # A researcher's own classes lie in her working folder, or beside her config.
         for folder in (Path.cwd(), *(config.resolve().parent for config in self.configs)):
             if str(folder) not in sys.path:

@@ -10,16 +10,16 @@ from leafnet.errors import LeafnetError
 # name: (module, function, what it does)
 COMMANDS = {
     "demo": ("fitting", "demo", "fit synthetic leaves, or a folder of your own, and write a report"),
-    "fit": ("fitting", "fit", "train by a recipe, then score the test split once"),
+    "fit": ("fitting", "fit", "make a model from a folder of photos, or train by any recipe"),
     "repeat": ("repeat", "repeat", "fit over several seeds or splits, then compare them"),
     "validate": ("fitting", "validate", "score a run's validation images"),
-    "test": ("fitting", "test", "score a run's test images, or other data"),
+    "test": ("fitting", "test", "score a model on its test images, or on other photos"),
     "predict": ("models", "predict", "name the plants in images, folders or tables"),
     "leaves": ("leaves", "leaves", "find, crop and measure the leaves in photos"),
     "enroll": ("models", "enroll", "add classes or photos to a model without retraining"),
     "export": ("models", "export", "write a model as one ONNX file"),
     "inspect": ("reports", "inspect", "look for faults in a data set"),
-    "report": ("reports", "report", "write a run's HTML report"),
+    "report": ("reports", "report", "write a page about a run, a test or an enrolled model"),
     "compare": ("reports", "compare", "set runs side by side, with intervals and paired tests"),
     "recipes": ("reports", "recipes", "list the shipped recipes"),
 }
@@ -29,7 +29,8 @@ def usage() -> str:
     commands = "\n".join(f"  {name:<10}{summary}" for name, (_, _, summary) in COMMANDS.items())
     return (
         f"usage: leafnet COMMAND [options]\n\nName a plant from pictures of its leaves.\n\n{commands}\n\n"
-        "Start with `leafnet fit --config quick.yaml --data.root DIR`. `leafnet COMMAND --help` gives the options."
+        "Start with `leafnet fit DIR`, which follows the recipe quick.yaml.\n"
+        "`leafnet COMMAND --help` gives a command's options."
     )
 
 

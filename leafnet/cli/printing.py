@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-TITLES = {"cross_validation": "Cross-validated on the training images", "val": "Validation", "test": "Test"}
-
 
 def printable(cell: object) -> str:
     """Text as it is, except that a name cannot send control codes to the terminal."""
@@ -28,9 +26,9 @@ def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def print_results(results: Mapping[str, Any]) -> None:
-    from leafnet.statistics import accuracy_rows
+    from leafnet.results import PARTS, accuracy_rows, verdict_rows
 
-    for part, title in TITLES.items():
+    for part, title in PARTS.items():
         if (scores := results.get(part)) is None:
             continue
         if "ranks" not in scores:  # Formats 1 and 2 kept only the accuracy of the validation images.
@@ -44,7 +42,9 @@ def print_results(results: Mapping[str, Any]) -> None:
             print(f"  Not scored: {scores['unscorable']:,} images whose class has no other to learn from.")
         if scores.get("grouped") is False:
             print("  Each image was taken as a separate plant. If some share one, name it with --data.group_by.")
-    if not results.keys() & TITLES.keys():
+    if verdicts := results.get("verdicts"):
+        print("How sure the answers were:", text_table(verdict_rows(verdicts), indent="  "), sep="\n")
+    if not results.keys() & PARTS.keys():
         print("No held-out image was scored, so there is no score.")
     if selected := results.get("selected"):
         print("The run's model is {file}: epoch {epoch}, which had the best {monitor}.".format(**selected))

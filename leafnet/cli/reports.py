@@ -22,18 +22,15 @@ def recipes(arguments: list[str]) -> None:
 
 
 def report(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("leafnet report", description="Write one self-contained HTML page about a run.")
-    parser.add_argument("run", help="a finished run's folder")
-    parser.add_argument("--output", type=Path, help="the page; by default, report.html in the run's folder")
+    parser = argparse.ArgumentParser("leafnet report", description="Write one self-contained HTML page about a model.")
+    parser.add_argument("run", type=Path, help="a finished run's folder, or the --output folder of test or enroll")
+    parser.add_argument("--output", type=Path, help="the page; by default, report.html in that folder")
     options = parser.parse_args(arguments)
 
+    from leafnet.report.run_report import write_report
     from leafnet.runs import RunFolder
 
-    run = RunFolder.existing(options.run)
-
-    from leafnet.report.page import write_report
-
-    print(f"Report: {write_report(run, options.output)}")
+    print(f"Report: {write_report(RunFolder(options.run.expanduser()), options.output)}")
 
 
 def compare(arguments: list[str]) -> None:

@@ -8,37 +8,50 @@ from typing import Any
 import numpy as np
 
 from leafnet.checkpoint import load_network
+from leafnet.errors import LeafnetError
+from leafnet.inference.references import References, model_folder
+from leafnet.results import count_verdicts, verdict_rows
 from leafnet.runs import RunFolder
 from leafnet.statistics import reliability
 from leafnet.tables import read_csv
 
 
 class RunNumbers:
-    """Read from a finished run's folder. Predictions are the test split's or, without one, cross-validated."""
+    """Read from the folder that `fit`, `test`, `validate` or `enroll` wrote.
+
+    Attributes:
+        origin: The model's own folder, which for a test is not the folder that is read.
+        part: The part of the results that `predictions` are of: the test split or, without one, cross-validation.
+    """
 
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.results = run, run.read_results()
-        self.network, self.card = load_network(run.model)
-        self.part = next((part for part in ("test", "cross_validation") if part in self.results), None)
-        self.predictions = (
-            read_csv(run.predictions if self.part == "test" else run.cross_validation) if self.part else []
-        )
-        self.split = read_csv(run.split) if run.split.exists() else []
+        if not (run.is_run() or run.results.is_file() or run.checkpoint.is_file()):
+            raise LeafnetError(
+                f"{run.path} is not a run folder. Give the folder that `leafnet fit` printed, or the --output of "
+                "`leafnet test` or `leafnet enroll`."
+            )
+        self.run = run
+        self.results = run.read_results() if run.is_run() or run.results.exists() else {"warnings": [], "data": {}}
+        self.model = run.model if run.is_run() or run.checkpoint.exists() else Path(self.results.get("model", ""))
+        if not run.is_run() and not self.model.is_file():
+            raise LeafnetError(f"The model that {run.path} scored cannot be found. Run `leafnet test` again.")
+        self.network, self.card = load_network(self.model)
+        self.origin, self.references = model_folder(self.model), References.open(self.model)
+        parts = ("test", "cross_validation") if run.is_run() else ("test", "val")
+        self.part = next((part for part in parts if part in self.results), None)
+        table = run.cross_validation if self.part == "cross_validation" else run.predictions
+        self.predictions = read_csv(table) if self.part else []
 
     def file(self, path: str) -> Path | None:
         root = self.results["data"].get("root")
         return Path(root, path) if root else None
 
     @cached_property
-    def training_images(self) -> dict[str, list[str]]:
-        paths = defaultdict(list)
-        for row in self.split:
-            if row["split"] == "train":
-                paths[row["label"]].append(row["path"])
-        return dict(paths)
-
-    def example(self, label: str) -> str | None:
-        return next(iter(self.training_images.get(label, [])), None)
+    def training_counts(self) -> Counter[str]:
+        """How many images of each class the model has learnt."""
+        if self.origin.split.exists():
+            return Counter(row["label"] for row in read_csv(self.origin.split) if row["split"] == "train")
+        return Counter(name for names in self.card.trained_labels.values() for name in names)
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
         """Each logged value against the epoch."""
@@ -52,7 +65,7 @@ class RunNumbers:
     @cached_property
     def mistakes(self) -> list[dict[str, str]]:
         """The most confident first."""
-        wrong = [row for row in self.predictions if row["label"] != row["truth"]]
+        wrong = [row for row in self.predictions if row["label"] and row["label"] != row["truth"]]
         return sorted(wrong, key=lambda row: -float(row["confidence"]))
 
     def confused_pairs(self) -> list[dict[str, Any]]:
@@ -71,12 +84,12 @@ class RunNumbers:
         rows = []
         for *above, name in self.card.taxonomy.lineages:
             given = answers[name]
-            wrong = Counter(label for label in given if label != name).most_common(1)
+            wrong = Counter(label for label in given if label and label != name).most_common(1)
             rows.append(
                 {
                     "name": name,
                     "above": " / ".join(above[-2:]),
-                    "trained": len(self.training_images.get(name, [])),
+                    "trained": self.training_counts[name],
                     "scored": len(given),
                     "accuracy": given.count(name) / len(given) if given else None,
                     "taken_for": wrong[0][0] if wrong else "",
@@ -88,12 +101,8 @@ class RunNumbers:
         confidence = np.array([float(row["confidence"]) for row in self.predictions])
         return reliability(confidence, np.array([row["label"] == row["truth"] for row in self.predictions]))
 
-    def verdicts(self) -> list[dict[str, Any]]:
-        counts = Counter(row["verdict"] for row in self.predictions)
-        right = Counter(row["verdict"] for row in self.predictions if row["label"] == row["truth"])
-        return [
-            {"verdict": name, "count": count, "accuracy": right[name] / count} for name, count in sorted(counts.items())
-        ]
+    def verdicts(self) -> list[dict[str, str]]:
+        return verdict_rows(count_verdicts(self.predictions))
 
     @cached_property
     def class_similarity(self) -> np.ndarray:

@@ -1,0 +1,73 @@
+"""The report of a run, of a test of it, or of an enrolled model."""
+
+from pathlib import Path
+from typing import Any
+
+from leafnet.report import charts
+from leafnet.report.evidence import heat_map
+from leafnet.report.numbers import RunNumbers
+from leafnet.report.page import write_page
+from leafnet.report.pictures import thumbnail
+from leafnet.report.published import method_of
+from leafnet.results import PARTS, accuracy_rows, cautions
+from leafnet.runs import RunFolder, flatten
+
+
+def write_report(folder: RunFolder, output: Path | None = None) -> Path:
+    """Write `report.html` in the folder, or `output`. Its size is bounded but for the class table."""
+    numbers = RunNumbers(folder)
+    results, taxonomy = numbers.results, numbers.card.taxonomy
+    kinds = [row[0] if len(row) > 1 else "" for row in (lineage[-3:] for lineage in taxonomy.lineages)]
+    bins, calibration_error = numbers.reliability() if numbers.predictions else ([], None)
+    facts = [Path(results["data"].get("root", "")).name, taxonomy.summary()]
+    if numbers.origin.is_run():
+        settings = flatten(numbers.origin.read_config())
+        facts.append(f"{method_of(settings, list(taxonomy.ranks))}, {settings['model.backbone']}")
+    return write_page(
+        "report.html",
+        output or folder.path / "report.html",
+        title=folder.path.resolve().name,
+        facts=[fact for fact in facts if fact],
+        numbers=numbers,
+        cautions=list(dict.fromkeys([*cautions(results), *numbers.card.trust_notes()])),
+        accuracy={
+            title: accuracy_rows(results[part]) for part, title in PARTS.items() if "ranks" in results.get(part, {})
+        },
+        picture=lambda path: thumbnail(numbers.file(path)),
+        curves=_curves(numbers),
+        heat_maps=_heat_maps(numbers),
+        reliability=_reliability_chart(bins) if bins else None,
+        calibration_error=calibration_error,
+        class_map=charts.scatter(numbers.class_map(), taxonomy.classes, kinds),
+        class_tree=charts.tree(numbers.class_tree()),
+    )
+
+
+def _curves(numbers: RunNumbers) -> list[dict[str, Any]]:
+    curves = numbers.curves()
+    stages = {"train": "training", "val": "validation", "test_curve": "test (selects nothing)"}
+    found = []
+    for name, top in (("loss", None), ("accuracy", 1)):
+        if series := {
+            label: curves[f"{stage}/{name}"] for stage, label in stages.items() if f"{stage}/{name}" in curves
+        }:
+            found.append(charts.line_chart(name.capitalize(), "epoch", series, top))
+    return found
+
+
+def _reliability_chart(bins: list[dict[str, float]]) -> dict[str, Any]:
+    series = {"this model": [(row["confidence"], row["accuracy"]) for row in bins], "perfect": [(0.0, 0.0), (1.0, 1.0)]}
+    return charts.line_chart("How often an answer is right", "confidence", series, 1)
+
+
+def _heat_maps(numbers: RunNumbers) -> list[dict[str, Any]]:
+    """Right answers from across the classes, then the worst mistakes."""
+    right = [row for row in numbers.predictions if row["label"] == row["truth"]]
+    spaced = sorted({step * len(right) // 7 for step in range(7) if right})
+    found = []
+    for row in [*(right[place] for place in spaced), *numbers.mistakes[:3]]:
+        (label,) = numbers.card.taxonomy.positions([row["label"]])
+        pixels = heat_map(numbers.network, numbers.card.preprocessing, numbers.file(row["path"]), label)
+        if pixels is not None:
+            found.append(row | {"pixels": pixels})
+    return found
