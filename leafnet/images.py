@@ -1,6 +1,7 @@
 """The one decoder. It serves the cache, training and prediction, and needs no torch."""
 
 import io
+import math
 import os
 import sys
 import threading
@@ -40,6 +41,10 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# The same EXIF orientations as steps: swap the axes, then mirror the upright picture.
+SIDEWAYS, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
+SCREEN_DPI = (120, 144, 180, 192, 216)  # What screenshots and compact cameras write, and scanners do not.
+STRIP_PIXELS = 4_000_000
 
 pillow_heif.register_heif_opener()
 # Pillow's own limit would refuse a 1200 dpi A4 scan; MAX_PIXELS is enforced from the header instead.
@@ -49,6 +54,7 @@ warnings.filterwarnings("ignore", rf"Image size .* exceeds limit of {MAX_PIXELS}
 
 Framing = Literal["stretch", "crop", "pad"]
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+Box = tuple[float, float, float, float]  # Left, top, right, bottom.
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -117,11 +123,110 @@ def load_square(source: ImageSource, side: int, framing: Framing) -> np.ndarray:
         return _square(decoded.image, side, framing)
 
 
+class Picture:
+    """An image whose parts can be read at any scale, upright, in sRGB and on white. Raises `UnreadableImage`.
+
+    A JPEG is first decoded only as finely as a longer side of `least_side` needs, and again if more is asked for.
+
+    Attributes:
+        size: `(width, height)` of the upright picture at full resolution.
+        px_per_cm: The resolution that a scanner recorded, or None.
+
+    >>> Picture(Image.new("RGB", (640, 480)), least_side=100).pixels(0.5).shape
+    (240, 320, 3)
+    """
+
+    def __init__(self, source: ImageSource, least_side: int) -> None:
+        self._source = source
+        self._decode(least_side)
+
+    def _decode(self, least_side: int) -> None:
+        with _decoding(self._source, least_side, "pad") as decoded:
+            image = decoded.image
+            image.load()  # TIFF turns itself upright as it loads, so its size and orientation are read afterwards.
+            if 0 in image.size:
+                raise UnreadableImage("an image with no pixels")
+            self._orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            self._profile = image.info.get("icc_profile")
+            width, height = decoded.size if isinstance(image, JpegImageFile) else image.size
+            self.size = (height, width) if self._orientation in SIDEWAYS else (width, height)
+            self.px_per_cm = _scanner_px_per_cm(image)
+            # One assignment, so that another thread never sees an image with the step of another.
+            self._decoded = _eight_bit(image), round(decoded.size[0] / decoded.box[2])
+
+    def pixels(self, scale: float, box: Box | None = None) -> np.ndarray:
+        """`[h, w, 3]` uint8 at `scale` of full resolution or more, up to 1: the whole picture, or `box` of it."""
+        return self.region(scale, box)[0]
+
+    def region(self, scale: float, box: Box | None = None) -> tuple[np.ndarray, Box]:
+        """`pixels`, and the `(left, top, right, bottom)` that they cover at full resolution: `box`, rounded outward."""
+        largest_step = max(1, int(1 / scale + 1e-6))
+        if self._decoded[1] > largest_step:
+            self._decode(math.ceil(max(self.size) / largest_step))
+        image, step = self._decoded
+        factor = max(1, largest_step // step)
+        width, height = self.size
+        stored_box = self._stored_box(box or (0, 0, width, height))
+        left, top = (max(0, math.floor(edge / step)) for edge in stored_box[:2])
+        right, bottom = (
+            min(image.width, math.ceil(stored_box[2] / step)),
+            min(image.height, math.ceil(stored_box[3] / step)),
+        )
+        pixels = np.empty((math.ceil((bottom - top) / factor), math.ceil((right - left) / factor), 3), np.uint8)
+        # Strips keep the copies that Pillow makes small beside a scan of hundreds of megabytes.
+        rows = max(1, STRIP_PIXELS // pixels.shape[1])
+        for row in range(0, len(pixels), rows):
+            strip = (left, top + row * factor, right, min(bottom, top + (row + rows) * factor))
+            pixels[row : row + rows] = np.asarray(_to_srgb(image.reduce(factor, strip), self._profile))
+        covered = (
+            left * step,
+            top * step,
+            (left + pixels.shape[1] * factor) * step,
+            (top + len(pixels) * factor) * step,
+        )
+        return _upright(pixels, self._orientation), self._upright_box(covered)
+
+    def _mirrored(self, box: Box) -> Box:
+        left, top, right, bottom = box
+        if self._orientation in MIRRORED_ACROSS:
+            left, right = self.size[0] - right, self.size[0] - left
+        if self._orientation in MIRRORED_DOWN:
+            top, bottom = self.size[1] - bottom, self.size[1] - top
+        return left, top, right, bottom
+
+    def _stored_box(self, box: Box) -> Box:
+        left, top, right, bottom = self._mirrored(box)
+        return (top, left, bottom, right) if self._orientation in SIDEWAYS else (left, top, right, bottom)
+
+    def _upright_box(self, box: Box) -> Box:
+        left, top, right, bottom = box
+        return self._mirrored((top, left, bottom, right) if self._orientation in SIDEWAYS else box)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation in SIDEWAYS:
+        pixels = pixels.swapaxes(0, 1)
+    across, down = (-1 if orientation in mirrored else 1 for mirrored in (MIRRORED_ACROSS, MIRRORED_DOWN))
+    return np.ascontiguousarray(pixels[::down, ::across])
+
+
+def _scanner_px_per_cm(image: Image.Image) -> float | None:
+    """Cameras and editors write a nominal dpi (72, 96, 180, 300, 350) that says nothing of the subject's size."""
+    exposure = image.getexif().get_ifd(ExifTags.IFD.Exif)
+    is_camera = any(
+        tag in exposure for tag in (ExifTags.Base.ExposureTime, ExifTags.Base.FNumber, ExifTags.Base.FocalLength)
+    )
+    across, down = (float(dpi) for dpi in image.info.get("dpi", (0, 0)))
+    if is_camera or not (99.5 <= across <= 12800 and abs(across - down) < 0.5) or round(across) in SCREEN_DPI:
+        return None
+    return round(across) / 2.54
+
+
 class _Decoded(NamedTuple):
     """An image that may be a reduced JPEG: `box` is the whole picture within it, and `size` is the file's own."""
 
     image: Image.Image
-    box: tuple[float, float, float, float]
+    box: Box
     size: tuple[int, int]
 
     @classmethod

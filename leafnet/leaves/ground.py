@@ -1,0 +1,99 @@
+"""The plain ground that leaves lie on: where it is, and what colour it would have under each leaf."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+COARSE_SIDE = 128  # The grain of paper and the weave of cloth average out at this size.
+EDGE_STEP = 14  # Levels of 255 across three coarse pixels. Uneven light and soft shadows change more slowly.
+SAME_COLOUR = 22
+SQUARE = np.ones((3, 3), np.uint8)
+
+
+@dataclass(frozen=True)
+class Ground:
+    """A smooth surface. Colours are YCrCb, from 0 to 255.
+
+    Attributes:
+        field: `[h, w, 3]` float32 at a coarse size: the ground's colour everywhere, as lit.
+        seen: `[h, w]` bool at that size: where the ground itself is visible.
+        colour: `[3]`: its median colour.
+        blotchiness: How far, in levels, its hue strays from that of one evenly coloured surface.
+        mottling: The same for its brightness. Shadows raise it too.
+    """
+
+    field: np.ndarray
+    seen: np.ndarray
+    colour: np.ndarray
+    blotchiness: float
+    mottling: float
+
+
+def find_ground(pixels: np.ndarray, within: np.ndarray | None = None) -> Ground | None:
+    """The smooth surface of one colour that spans most of `pixels` (`[h, w, 3]` YCrCb), or of the mask `within`."""
+    height, width, _ = pixels.shape
+    shrink = min(1, COARSE_SIDE / max(height, width))
+    size = max(1, round(width * shrink)), max(1, round(height * shrink))
+    coarse = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    steps = cv2.morphologyEx(coarse, cv2.MORPH_GRADIENT, SQUARE).astype(np.float32)
+    smooth = np.maximum(steps[..., 0], 2 * np.maximum(steps[..., 1], steps[..., 2])) < EDGE_STEP
+    if within is not None:
+        smooth &= cv2.resize(within, size, interpolation=cv2.INTER_NEAREST) > 0
+    colours = coarse.astype(np.float32)
+    surface = _widest_surface(colours, smooth)
+    if surface is None:
+        return None
+    error = np.abs(colours - _quadratic_fit(colours, surface))
+    hue_error = np.maximum(error[..., 1], error[..., 2])
+    colour = np.median(colours[surface], axis=0)
+    # A blurred or pale edge lets the smooth region run into a leaf, which the fit does not follow.
+    seen = surface & (error[..., 0] < 12 + 0.15 * colour[0]) & (hue_error < 7)
+    if not seen.any():
+        return None
+    blotchiness, mottling = (float(np.percentile(each[surface], 75)) for each in (hue_error, error[..., 0]))
+    return Ground(_fill_in(colours, seen), seen, colour, blotchiness, mottling)
+
+
+def _widest_surface(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray | None:
+    """Smooth regions of one colour are one surface. The ground surrounds the rest, so its convex hull is largest."""
+    count, labels, stats, _ = cv2.connectedComponentsWithStats(smooth.astype(np.uint8), connectivity=4)
+    areas = stats[:, cv2.CC_STAT_AREA].copy()
+    sums = [np.bincount(labels.ravel(), colours[..., channel].ravel(), count) for channel in range(3)]
+    means = np.stack(sums, axis=1) / np.maximum(areas, 1)[:, None] * (1, 3, 3)
+    areas[0] = 0
+    best, best_span = None, 0.0
+    for seed in np.argsort(-areas, kind="stable")[:4]:
+        if areas[seed] < max(4, 0.01 * smooth.size):
+            break
+        is_alike = (np.linalg.norm(means - means[seed], axis=1) < SAME_COLOUR) & (areas >= 0.002 * smooth.size)
+        surface = is_alike[labels]
+        span = cv2.contourArea(cv2.convexHull(cv2.findNonZero(surface.astype(np.uint8))))
+        if span > best_span:
+            best, best_span = surface, span
+    return best
+
+
+def _quadratic_fit(colours: np.ndarray, surface: np.ndarray) -> np.ndarray:
+    """A quadratic in x and y for each channel, fitted to `surface` with outliers weighted down."""
+    y, x = np.meshgrid(*(np.linspace(-1, 1, side, dtype=np.float32) for side in surface.shape), indexing="ij")
+    terms = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y], axis=-1)
+    stride = max(1, int(surface.sum()) // 1000)
+    known, values = terms[surface][::stride].astype(np.float64), colours[surface][::stride]
+    error = values - np.median(values, axis=0)
+    for spread in (30, 15, 8):
+        weighted = known / (1 + np.square(error * (1, 3, 3) / spread).sum(axis=1, keepdims=True)) ** 2
+        coefficients = np.linalg.solve(weighted.T @ known + np.diag([1e-9, *[1e-2] * 5]), weighted.T @ values)
+        error = values - known @ coefficients
+    return np.asarray(terms @ coefficients.astype(np.float32))
+
+
+def _fill_in(colours: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Smooth the seen colours and spread them over the rest, by normalised convolution on a pyramid."""
+    levels = [np.dstack([colours, np.ones_like(colours[..., 0])]) * seen[..., None]]
+    while max(levels[-1].shape[:2]) > 1:
+        levels.append(cv2.pyrDown(levels[-1]))
+    filled = levels[-1]
+    for level in reversed(levels[1:-1]):
+        filled = level + 0.05 * cv2.resize(filled, level.shape[1::-1])
+    return np.asarray(filled[..., :3] / np.maximum(filled[..., 3:], 1e-30))
