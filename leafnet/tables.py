@@ -1,21 +1,24 @@
-"""Reading tables as people save them, and writing CSV that a spreadsheet shows as text."""
+"""Reading tables as people save them, and writing tables whose text a spreadsheet shows as text."""
 
+import codecs
 import csv
 import io
 import itertools
 import re
+import shutil
 import string
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import IO, TYPE_CHECKING, Any, TextIO
 
 from leafnet.errors import LeafnetError, listing
-from leafnet.files import write_text
+from leafnet.files import as_written, atomic_file
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet
@@ -31,7 +34,11 @@ PATH_HEADERS = (
 # The column's letters in a worksheet's cell or merged range. A cell may leave them out.
 CELL_COLUMN = re.compile(rb'(<(?:\w+:)?(?:c|mergeCell)\b(?:[^>]*? r(?:ef)?=")?)([A-Z]*)')
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
+# A positive number that ends in a zero after its point may be a name, such as accession 1.10.
+NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?|[0-9]+(\.[0-9]*[1-9])?")
+WORKBOOK_ROWS = 1_048_576
 
+Row = Mapping[str, Any]
 NumberedRows = Iterator[tuple[int, list[str]]]
 
 
@@ -46,23 +53,36 @@ def column_key(name: str) -> str:
 
 @dataclass
 class Table:
-    """A table's header, and its rows as text with their line numbers. The rows can be read once."""
+    """A table's header, and its rows as text with their line numbers. The rows can be read once.
+
+    `header` holds each column's `column_key`, and `titles` its heading as typed.
+    """
 
     path: Path
     header: list[str]
     rows: NumberedRows
+    titles: list[str]
 
     def __contains__(self, name: str) -> bool:
         return column_key(name) in self.header
 
     def select(self, names: Sequence[str]) -> NumberedRows:
         """The named columns of every row that is not empty."""
+        places = self.places(names)
+        for line, cells in self.whole_rows():
+            yield line, [cells[place].strip() for place in places]
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        """The position of each named column."""
         for name in names:
             if name not in self:
                 raise LeafnetError(f"{self.path} has no column '{name}'. Its columns are: {listing(self.header, 20)}.")
             if self.header.count(column_key(name)) > 1:
                 raise LeafnetError(f"{self.path} has two columns called '{name}'. Rename or remove one.")
-        places = [self.header.index(column_key(name)) for name in names]
+        return [self.header.index(column_key(name)) for name in names]
+
+    def whole_rows(self) -> NumberedRows:
+        """Every row that is not empty, with a cell for each heading."""
         width = len(self.header)
         for line, cells in self.rows:
             if len(cells) < width:
@@ -73,7 +93,7 @@ class Table:
                     "Put quotes around text that holds the separator."
                 )
             if any(map(str.strip, cells)):
-                yield line, [cells[place].strip() for place in places]
+                yield line, cells
 
 
 def open_table(path: Path, any_of: Collection[str], encoding: str = "utf-8-sig") -> Table:
@@ -117,7 +137,7 @@ def _find_header(path: Path, wanted: set[str], encoding: str, passed: list[list[
         for _, cells in itertools.islice(rows, TITLE_ROWS):
             header = [column_key(cell) for cell in cells]
             if wanted.intersection(header):
-                return Table(path, header, rows)
+                return Table(path, header, rows, [cell.strip() for cell in cells])
             passed.append([name for name in header if name])
         return None
 
@@ -232,20 +252,90 @@ def _sheet_rows(sheet: "CalamineSheet") -> NumberedRows:
         yield row + 1, cells
 
 
-def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe, which `read_csv` takes off."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    text = io.StringIO()
-    writer = csv.writer(text)
-    for cells in itertools.chain[Sequence[Any]]([names], ([row.get(name) for name in names] for row in rows)):
+def typed_cell(text: str) -> str | Decimal:
+    """A user's cell for writing again: a number where that changes nothing, and else the same text.
+
+    >>> [typed_cell(text) for text in ("12", "-3.50", "007", "1.10", "=1+1")]
+    [Decimal('12'), Decimal('-3.50'), '007', '1.10', '=1+1']
+    """
+    return Decimal(text) if NUMBER.fullmatch(text) and len(text) <= 15 and str(Decimal(text)) == text else text
+
+
+def _columns_of(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def _csv_lines(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
+    line = io.StringIO()
+    writer = csv.writer(line)
+    for cells in itertools.chain[Sequence[Any]]([columns], ([row.get(name) for name in columns] for row in rows)):
         writer.writerow(f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in cells)
-    return text.getvalue()
+        yield line.getvalue()
+        line.seek(0)
+        line.truncate()
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    text = csv_text(rows)
+def csv_text(rows: Sequence[Row]) -> str:
+    """Rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe, which `read_csv` takes off."""
+    return "".join(_csv_lines(_columns_of(rows), rows))
+
+
+def write_csv(path: Path, rows: Iterable[Row], columns: Sequence[str] | None = None) -> None:
+    """Write `csv_text`. With `columns`, each row is written as it comes, and none is kept in memory."""
+    if columns is None:
+        rows = list(rows)
+        columns = _columns_of(rows)
+    is_ascii = True
+    with atomic_file(path) as file:
+        for line in _csv_lines(columns, rows):
+            is_ascii &= line.isascii()
+            file.write(as_written(line).encode())
     # Excel needs the byte order mark to show accents; other readers are spared it where it changes nothing.
-    write_text(path, text if text.isascii() else "\ufeff" + text)
+    if not is_ascii:
+        with atomic_file(path) as file, path.open("rb") as unmarked:
+            file.write(codecs.BOM_UTF8)
+            shutil.copyfileobj(unmarked, file)
+
+
+def write_workbook(file: IO[bytes], rows: Iterable[Row], columns: Sequence[str] | None = None) -> None:
+    """Write one sheet of an xlsx file, with a fixed heading row and filters. No text becomes a formula."""
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+    from openpyxl.styles import Font
+    from openpyxl.utils import get_column_letter
+
+    if columns is None:
+        rows = list(rows)
+        columns = _columns_of(rows)
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("leafnet")
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str) or not value:
+            return None if value == "" else value
+        text = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\N{REPLACEMENT CHARACTER}", as_written(value)))
+        text.data_type = "s"
+        return text
+
+    # The widths come before any row in the file, so they are judged from the first rows.
+    rest = iter(rows)
+    first = list(itertools.islice(rest, 100))
+    for number, name in enumerate(columns, start=1):
+        longest = max([len(name) + 2, *(len(str(row.get(name) or "")) for row in first)])
+        sheet.column_dimensions[get_column_letter(number)].width = min(longest, 50) + 2
+    sheet.freeze_panes = "A2"
+    headings = [cell(name) for name in columns]
+    for heading in filter(None, headings):
+        heading.font = Font(bold=True)
+    sheet.append(headings)
+    count = 1
+    for count, row in enumerate(itertools.chain(first, rest), start=2):
+        if count > WORKBOOK_ROWS:
+            raise LeafnetError(f"A workbook holds at most {WORKBOOK_ROWS:,} rows. Write a .csv file instead.")
+        sheet.append([cell(row.get(name)) for name in columns])
+    sheet.auto_filter.ref = f"A1:{get_column_letter(max(len(columns), 1))}{count}"
+    book.save(file)
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

@@ -4,9 +4,15 @@ import argparse
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from leafnet.cli.printing import printable, text_table
+from leafnet.cli.printing import printable, text_lines
 from leafnet.errors import LeafnetError, listing
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from leafnet.inference.answers import Answer
 
 
 def _parser(name: str, description: str, reads_tables: bool = True) -> argparse.ArgumentParser:
@@ -18,10 +24,18 @@ def _parser(name: str, description: str, reads_tables: bool = True) -> argparse.
     return parser
 
 
+def _check_output(output: Path, inputs: list[str], holds_answers: bool = False) -> None:
+    from leafnet.inference.outputs import check_table_file
+
+    if any(Path(path).resolve() == output.resolve() for path in inputs):
+        raise LeafnetError(f"{output} is an input. Give another --output.")
+    check_table_file(output, holds_answers)
+
+
 def predict(arguments: list[str]) -> int:
     parser = _parser("predict", "Name the plant in each image. The exit status is 1 if any image could not be read.")
     parser.add_argument("paths", nargs="+", metavar="PATH", help="an image, a folder or a table")
-    parser.add_argument("--output", type=Path, help="a .csv or .json file for the full answers")
+    parser.add_argument("--output", type=Path, help="a .csv, .xlsx, .html or .json file for the full answers")
     parser.add_argument("--top_k", type=int, default=5, help="names to give at each rank")
     parser.add_argument(
         "--only", action="append", help="a taxon to limit answers to, or a file of them; may be repeated"
@@ -35,46 +49,63 @@ def predict(arguments: list[str]) -> int:
 
     from leafnet.inference import outputs
     from leafnet.inference.identifier import Identifier
-    from leafnet.inference.inputs import read_taxa
+    from leafnet.inference.inputs import expand, read_taxa
 
     if options.output:
-        if any(Path(path).resolve() == options.output.resolve() for path in [*options.paths, *(options.only or [])]):
-            raise LeafnetError(f"{options.output} is an input. Give another --output.")
-        outputs.check_answers_file(options.output)
+        _check_output(options.output, [*options.paths, *(options.only or [])], holds_answers=True)
     if options.embeddings:
         outputs.check_embeddings_file(options.embeddings)
     identifier = Identifier(options.model, options.device)
+    taxonomy = identifier.taxonomy
     only = options.only and [name for entry in options.only for name in read_taxa(entry, options.encoding)]
-    notes = list(identifier.notes)
-    answers = identifier.predict(
-        options.paths,
-        options.top_k,
-        only,
-        options.pool_by,
-        options.path_column,
-        options.encoding,
-        options.embeddings is not None,
-        on_note=notes.append,
-    )
-    if options.embeddings:
-        outputs.write_embeddings(options.embeddings, answers)
-    if not options.output:
-        print(text_table([each.to_brief_row() for each in answers]))
+    pictures, notes = expand(options.paths, options.pool_by, options.path_column, options.encoding, taxonomy.ranks[-1:])
+    answers = identifier.predict(pictures, options.top_k, only, embeddings=options.embeddings is not None)
+    tally = _Tally()
+    answered = outputs.with_pictures(pictures, map(tally.add, answers))
+    if options.output:
+        columns = outputs.answer_columns(taxonomy, options.top_k, any(each.pool for each in pictures), False)
+        outputs.write_answers(options.output, pictures, answered, columns)
+        print(f"{options.output}: {_counts(tally.verdicts)}")
     else:
-        outputs.write_answers(options.output, answers)
-        verdicts = Counter(each.verdict for each in answers)
-        print(f"{options.output}: {', '.join(f'{count:,} {verdict}' for verdict, count in verdicts.most_common())}")
+        for line in text_lines(answer.to_brief_row() for _, answer in answered):
+            print(line)
+    if options.embeddings:
+        outputs.write_embeddings(options.embeddings, tally.embeddings)
 
     if unknown := identifier.unknown_names(only or []):
         notes.append(f"These names in --only are not in the model: {listing(unknown)}.")
-    if any(each.verdict == "uncertain" for each in answers) and identifier.card.calibration:
+    if tally.verdicts["uncertain"] and identifier.card.calibration:
         notes.append(f"A short list is set to hold the truth {identifier.card.calibration.coverage:.0%} of the time.")
-    failed = [f"{each.path} ({each.error})" for each in answers if each.verdict == "error"]
+    return _finish([*identifier.notes, *notes], tally.failed, len(pictures))
+
+
+class _Tally:
+    """What `predict` remembers of the answers that stream past."""
+
+    def __init__(self) -> None:
+        self.verdicts: Counter[str] = Counter()
+        self.failed: list[str] = []
+        self.embeddings: list[np.ndarray | None] = []
+
+    def add(self, answer: "Answer") -> "Answer":
+        self.verdicts[answer.verdict] += 1
+        self.embeddings.append(answer.embedding)
+        if answer.verdict == "error":
+            self.failed.append(f"{answer.path} ({answer.error})")
+        return answer
+
+
+def _counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
+
+
+def _finish(notes: list[str], failed: list[str], images: int) -> int:
+    """Print the notes and the unreadable images, and return the exit status."""
     for note in notes:
         print(f"Note: {printable(note)}", file=sys.stderr)
     if failed:
         print(
-            f"leafnet: {len(failed)} of {len(answers)} images could not be read: {printable(listing(failed))}",
+            f"leafnet: {len(failed)} of {images} images could not be read: {printable(listing(failed))}",
             file=sys.stderr,
         )
     return 1 if failed else 0

@@ -1,7 +1,8 @@
 """Tables and results for the terminal."""
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -15,6 +16,14 @@ def text_table(rows: Sequence[Mapping[str, Any]], indent: str = "") -> str:
     lines = [[printable(name) for name in names], *([printable(row.get(name)) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def text_lines(rows: Iterable[Mapping[str, Any]], block: int = 200) -> Iterator[str]:
+    """`text_table` for rows that are still coming. Each block of them is lined up, under the one heading."""
+    rest, is_first = iter(rows), True
+    while some := list(itertools.islice(rest, block)):
+        yield from text_table(some).split("\n")[0 if is_first else 1 :]
+        is_first = False
 
 
 def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:

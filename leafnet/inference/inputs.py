@@ -16,7 +16,6 @@ from leafnet.errors import LeafnetError, listing
 from leafnet.images import ImageSource
 from leafnet.taxonomy import KNOWN_RANKS, clean_name, loose_name
 
-Inputs = ImageSource | Iterable[ImageSource]
 PoolBy = str | Sequence[str] | None
 
 
@@ -29,12 +28,21 @@ class Pool(NamedTuple):
 
 
 class Picture(NamedTuple):
-    """`claims` holds the cells of a table's class columns, by column."""
+    """One image to answer.
+
+    Attributes:
+        claims: The cells of a table's class columns, by column.
+        cells: The rest of its row in a table, by heading, to be carried into the output.
+    """
 
     name: str
     source: ImageSource
     pool: Pool | None = None
     claims: tuple[tuple[str, str], ...] = ()
+    cells: tuple[tuple[str, str], ...] = ()
+
+
+Inputs = ImageSource | Iterable[ImageSource] | Iterable[Picture]
 
 
 def expand(
@@ -47,7 +55,19 @@ def expand(
     """Every image, in order, and a note on whatever was left out or could not be pooled.
 
     `pool_by` names `folder`, `all` or a table's columns. `class_columns` hold claimed classes, as the usual ones do.
+    A list of `Picture`s has been expanded already, and is given back as it is.
     """
+    if isinstance(inputs, list) and inputs and all(isinstance(item, Picture) for item in inputs):
+        return inputs, []
+    pictures, notes = list_pictures(inputs, pool_by, path_column, encoding, class_columns)
+    _check_claims(pictures, _names(pool_by))
+    return pictures, notes
+
+
+def list_pictures(
+    inputs: Inputs, pool_by: PoolBy, path_column: str, encoding: str, class_columns: Sequence[str] = ()
+) -> tuple[list[Picture], list[str]]:
+    """`expand`, without refusing a pool whose rows claim different classes."""
     is_one = isinstance(inputs, str | os.PathLike | bytes | Image.Image) or getattr(inputs, "ndim", 4) < 4
     given: Iterable[ImageSource] = [inputs] if is_one else inputs  # type: ignore[assignment,list-item]
     pictures: list[Picture] = []
@@ -77,9 +97,7 @@ def expand(
             pictures += rows
         else:
             pictures.append(Picture(os.fspath(item), path, _pool(_names(pool_by), path)))
-    pictures = _name_pools(pictures)
-    _check_claims(pictures, _names(pool_by))
-    return pictures, notes
+    return _name_pools(pictures), notes
 
 
 def _names(pool_by: PoolBy) -> list[str]:
@@ -127,11 +145,25 @@ def _table_rows(
         if has_claims and name in table
     ]
     finder = ImageFinder(file.parent)
-    for _, (cell, *others) in table.select([path_column, *pooling, *claiming]):
+    places = table.places([path_column, *pooling, *claiming])
+    carried = _carried_columns(table, places[0])
+    for _, row in table.whole_rows():
+        cell, *others = (row[place].strip() for place in places)
         values = dict(zip([*pooling, *claiming], map(clean_name, others), strict=True))
         path = file.parent / finder.find(cell)
         pool = _pool(names, path, file, {name: values[name] for name in pooling})
-        yield Picture(cell, path, pool, tuple((name, values[name]) for name in claiming if values[name]))
+        claims = tuple((name, values[name]) for name in claiming if values[name])
+        cells = tuple((title, row[place]) for title, place in carried.items() if table.titles[place] or row[place])
+        yield Picture(cell, path, pool, claims, cells)
+
+
+def _carried_columns(table: tables.Table, path_place: int) -> dict[str, int]:
+    """The place of each column under a heading of its own. The output has a `path` column already."""
+    carried: dict[str, int] = {}
+    for place, title in enumerate(table.titles):
+        if place != path_place or tables.column_key(title) != "path":
+            carried[title if title and title not in carried else f"{title or 'column'} {place + 1}"] = place
+    return carried
 
 
 def _name_pools(pictures: list[Picture]) -> list[Picture]:

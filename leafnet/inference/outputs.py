@@ -1,37 +1,125 @@
 """Writing answers and embeddings, and telling an earlier file of them from someone's own work."""
 
 import csv
+import hashlib
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from leafnet.errors import LeafnetError
-from leafnet.files import atomic_file, check_overwrite, write_json
+from leafnet.files import as_written, atomic_file, cache_folder, check_overwrite, write_text
 from leafnet.inference.answers import Answer
-from leafnet.tables import write_csv
+from leafnet.inference.inputs import Picture
+from leafnet.tables import Row, column_key, typed_cell, write_csv, write_workbook
+from leafnet.taxonomy import Taxonomy
 
 LAST_COLUMNS = ("group", "error")
+TABLE_SUFFIXES = (".csv", ".xlsx", ".json")
+# Every release has written these.
+FIRST_COLUMNS = ("path", "label", "confidence", "verdict", "novelty", "summary", "safe_rank", "shortlist")
 
 
-def check_answers_file(path: Path) -> None:
-    recognisers = {".csv": _is_answers_csv, ".json": _is_answers_json}
-    if path.suffix.lower() not in recognisers:
-        raise LeafnetError(f"--output {path} should end in .csv or .json.")
-    check_overwrite(path, is_earlier_output=recognisers[path.suffix.lower()])
+def with_pictures(pictures: Sequence[Picture], answers: Iterable[Answer]) -> Iterator[tuple[Picture, Answer]]:
+    """Each answer with the picture that it is of. A picture's second leaf follows its first."""
+    position = -1
+    for answer in answers:
+        position += getattr(answer, "leaf", None) in (None, 1)
+        yield pictures[position], answer
 
 
-def write_answers(path: Path, answers: Sequence[Answer]) -> None:
+def answer_columns(taxonomy: Taxonomy, top_k: int, is_pooled: bool, per_leaf: bool) -> list[str]:
+    """The columns that answers will have, which a table needs before its first row."""
+    example = Answer(
+        lineage=dict.fromkeys(taxonomy.ranks, ("", 0.0)),
+        top={"": [("", 0.0)] * min(top_k, len(taxonomy))},
+        group="" if is_pooled else None,
+    )
+    return list(example.to_row())
+
+
+def carried_names(headings: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+    """The name in the output of each of a user's columns. One that clashes with leafnet's `own` gets a prefix.
+
+    >>> carried_names(["Row", "Label"], own=["path", "label"])
+    {'Row': 'Row', 'Label': 'your_Label'}
+    """
+    names = {heading: heading for heading in headings}
+    reserved = set(map(column_key, own))
+    for heading in names:
+        if column_key(heading) in reserved:
+            while names[heading] in (*names, *(name for other, name in names.items() if other != heading)):
+                names[heading] = f"your_{names[heading]}"
+    return names
+
+
+def carried_cells(cells: Iterable[tuple[str, str]], names: Mapping[str, str]) -> Row:
+    return {names[heading]: typed_cell(text) for heading, text in cells}
+
+
+def write_answers(
+    path: Path, pictures: Sequence[Picture], answers: Iterable[tuple[Picture, Answer]], columns: Sequence[str]
+) -> None:
+    """Write each answer as it comes, followed by the rest of its row in the user's table."""
     if path.suffix.lower() == ".json":
-        write_json(path, [each.to_dict() for each in answers])
+        rows = (answer.to_dict() | ({"columns": dict(each.cells)} if each.cells else {}) for each, answer in answers)
+        write_table(path, rows, columns)
         return
-    rows = [each.to_row() for each in answers]
-    # An error row has fewer columns, and must not decide their order by coming first.
-    found = dict.fromkeys(name for row in rows for name in row)
-    columns = [name for name in found if name not in LAST_COLUMNS] + [name for name in LAST_COLUMNS if name in found]
-    write_csv(path, [{name: row.get(name) for name in columns} for row in rows])
+    names = carried_names((heading for each in pictures for heading, _ in each.cells), columns)
+    rows = ({**answer.to_row(), **carried_cells(each.cells, names)} for each, answer in answers)
+    write_table(path, rows, [*columns, *names.values()])
+
+
+def check_table_file(path: Path, holds_answers: bool = False) -> None:
+    """Refuse, before any work, a file that `write_table` cannot write or must not replace."""
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise LeafnetError(f"--output {path} should end in .csv, .xlsx, .html or .json.")
+    recognise = {".csv": _is_answers_csv, ".json": _is_answers_json}.get(path.suffix.lower())
+
+    def is_earlier_output(file: Path) -> bool:
+        return _is_as_written(file) or bool(holds_answers and recognise and recognise(file))
+
+    check_overwrite(path, is_earlier_output=is_earlier_output)
+
+
+def write_table(path: Path, rows: Iterable[Row], columns: Sequence[str]) -> None:
+    """Write CSV, xlsx or JSON, by the file's ending, without holding the rows in memory."""
+    if path.suffix.lower() == ".csv":
+        write_csv(path, rows, columns)
+    else:
+        with atomic_file(path) as file:
+            if path.suffix.lower() == ".xlsx":
+                write_workbook(file, rows, columns)
+            else:
+                file.writelines(as_written(part).encode() for part in _json_parts(rows))
+    with suppress(LeafnetError):  # Without the record, the file is only taken for someone's own.
+        write_text(_record_of(path), _digest(path))
+
+
+def _json_parts(rows: Iterable[Row]) -> Iterator[str]:
+    yield "["
+    for number, row in enumerate(rows):
+        text = json.dumps(row, indent=2, ensure_ascii=False, default=str)
+        yield ("," if number else "") + "\n  " + text.replace("\n", "\n  ")
+    yield "\n]\n"
+
+
+def _record_of(path: Path) -> Path:
+    """Where the digest of an output is kept. With a user's columns in it, the file alone cannot show an edit."""
+    return cache_folder() / "outputs" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_as_written(path: Path) -> bool:
+    return _record_of(path).is_file() and _record_of(path).read_bytes() == _digest(path).encode()
 
 
 def _is_answers_csv(path: Path) -> bool:
@@ -43,11 +131,10 @@ def _is_answers_csv(path: Path) -> bool:
                 return False
     except (UnicodeError, csv.Error):
         return False
-    required = set(Answer().to_row())
-    if not required <= set(header) or len(set(header)) < len(header):
+    if not set(FIRST_COLUMNS) <= set(header) or len(set(header)) < len(header):
         return False
     ranks = [name for name in header if f"{name}_confidence" in header]
-    own = {*required, *ranks, *(f"{rank}_confidence" for rank in ranks)}
+    own = {*Answer().to_row(), "leaf", *ranks, *(f"{rank}_confidence" for rank in ranks)}
     if header[-2:] == list(LAST_COLUMNS):  # Anywhere else, a `group` column is the user's.
         own.add("group")
     return all(name in own or re.fullmatch(r"(label|confidence)_\d+", name) for name in header)
@@ -58,8 +145,8 @@ def _is_answers_json(path: Path) -> bool:
         rows = json.loads(path.read_bytes())
     except ValueError:
         return False
-    fields = Answer().to_dict().keys()
-    return isinstance(rows, list) and all(isinstance(row, dict) and row.keys() == fields for row in rows)
+    least, most = set(FIRST_COLUMNS), set(Answer().to_dict())
+    return isinstance(rows, list) and all(isinstance(row, dict) and least <= set(row) <= most for row in rows)
 
 
 def check_embeddings_file(path: Path) -> None:
@@ -68,12 +155,12 @@ def check_embeddings_file(path: Path) -> None:
     check_overwrite(path, is_earlier_output=_is_embeddings, option="--embeddings")
 
 
-def write_embeddings(path: Path, answers: Sequence[Answer]) -> None:
+def write_embeddings(path: Path, embeddings: Sequence[np.ndarray | None]) -> None:
     """A row for each answer, of NaN where the image could not be read."""
-    width = max((len(each.embedding) for each in answers if each.embedding is not None), default=0)
+    width = max((len(row) for row in embeddings if row is not None), default=0)
     missing = np.full(width, np.nan, "float32")
     with atomic_file(path) as file:
-        np.save(file, [missing if each.embedding is None else each.embedding for each in answers])
+        np.save(file, [missing if row is None else row for row in embeddings])
 
 
 def _is_embeddings(path: Path) -> bool:

@@ -1,0 +1,63 @@
+"""Answers as CSV, xlsx and JSON, with the user's own columns."""
+
+import csv
+import json
+import tracemalloc
+from pathlib import Path
+
+import openpyxl
+import pytest
+from conftest import run
+
+from leafnet.inference.outputs import write_table
+from leafnet.tables import read_csv, write_csv
+
+OWN = {"Plant ID": "007", "label": "mine", "Notes": "=1+1", "Longitude": "-3.50", "Row": "12", "Señal": "<b>\x07"}
+
+
+@pytest.fixture
+def table(leaves):
+    with Path("orchard.csv").open("w", encoding="utf-8", newline="") as file:
+        rows = [["Photo", *OWN, "Row", ""]]
+        rows += [[leaves / f"images/Lobia_dentata/synthetic_{n}.png", *OWN.values(), "b", ""] for n in (3, 4)]
+        csv.writer(file).writerows(rows)
+    return Path("orchard.csv")
+
+
+def test_a_tables_own_columns_are_kept_as_typed(quick_run, table):
+    for output in ("a.csv", "a.xlsx", "a.json"):
+        run("predict", quick_run, table, "--output", output)
+    first = read_csv(Path("a.csv"))[0]
+    assert list(first)[-8:] == ["Photo", "Plant ID", "your_label", "Notes", "Longitude", "Row", "Señal", "Row 8"]
+    assert list(first.values())[-7:] == [*OWN.values(), "b"] and first["label"] in first["shortlist"]
+    assert ",'=1+1,-3.50,12," in Path("a.csv").read_text(encoding="utf-8")
+
+    headings, row, _ = openpyxl.load_workbook("a.xlsx").active.iter_rows()
+    cells = {heading.value: cell for heading, cell in zip(headings, row, strict=True)}
+    assert list(cells) == list(first) and cells["confidence"].value == float(first["confidence"])
+    assert [cells[name].value for name in ("Plant ID", "Notes", "Row", "Longitude")] == ["007", "=1+1", 12, -3.5]
+    assert cells["Notes"].data_type == "s"
+    assert OWN.items() <= json.loads(Path("a.json").read_bytes())[1]["columns"].items()
+
+
+@pytest.mark.parametrize("output", ["a.csv", "a.xlsx"])
+def test_an_output_is_replaced_until_someone_types_in_it(output, quick_run, table, leaves, refused):
+    run("predict", quick_run, table, "--output", output)
+    run("predict", quick_run, leaves / "images/Lobia_dentata", "--output", output)
+    run("predict", quick_run, table, "--output", output)
+    if output == "a.csv":
+        write_csv(Path(output), [row | {"Notes": "checked"} for row in read_csv(Path(output))])
+    else:
+        book = openpyxl.load_workbook(output)
+        book.active["B2"] = "corrected"
+        book.save(output)
+    assert "Give another --output" in refused("predict", quick_run, table, "--output", output)
+
+
+@pytest.mark.parametrize("output", ["a.csv", "a.json"])
+def test_rows_are_not_held_in_memory(output):
+    tracemalloc.start()
+    write_table(Path(output), ({"name": f"{number}é" + "x" * 2000} for number in range(3000)), ["name"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < Path(output).stat().st_size / 5
