@@ -17,6 +17,11 @@ KNOWN_RANKS = (
     *("kingdom", "phylum", "class", "order", "family", "subfamily", "tribe", "genus"),
     *("species", "subspecies", "variety", "cultivar", "label"),
 )
+PLURALS = {
+    **{rank: f"{rank}s" for rank in ("kingdom", "order", "tribe", "cultivar", "accession", "genotype", "clone")},
+    **{"phylum": "phyla", "class": "classes", "family": "families", "subfamily": "subfamilies", "genus": "genera"},
+    **{"species": "species", "subspecies": "subspecies", "variety": "varieties", "category": "categories"},
+}
 # No-break spaces become plain ones; NUL, soft hyphens, zero-width spaces and byte order marks go.
 INVISIBLE = str.maketrans("\xa0\u2007\u202f", "   ", "\0\xad\u200b\u2060\ufeff")
 EPITHET = re.compile(r"(x |\N{MULTIPLICATION SIGN} ?)?[^\W\d_]+(-[^\W\d_]+)?\.?")
@@ -69,6 +74,15 @@ def tree_conflicts(ranks: Sequence[str], lineages: Iterable[Lineage]) -> list[st
     return list(dict.fromkeys(conflicts))
 
 
+def _counted(count: int, rank: str) -> str:
+    noun = "class" if rank.casefold() == "label" else rank
+    if count == 1:
+        return f"1 {noun}"
+    if noun.casefold() in PLURALS:
+        return f"{count:,} {PLURALS[noun.casefold()]}"
+    return f"{count:,} names under '{noun}'"
+
+
 class Taxonomy:
     """A tree of named ranks, from the coarsest to the finest. The taxa of the finest rank are the classes.
 
@@ -112,7 +126,12 @@ class Taxonomy:
         return f"Taxonomy({self.summary()})"
 
     def summary(self) -> str:
-        return ", ".join(f"{rank}: {len(self.names(rank)):,}" for rank in self.ranks)
+        """How many taxa there are, finest rank first.
+
+        >>> Taxonomy(["genus", "label"], [("Acer", "A1"), ("Acer", "A2")]).summary()
+        '2 classes, 1 genus'
+        """
+        return ", ".join(_counted(len(self.names(rank)), rank) for rank in reversed(self.ranks))
 
     @cached_property
     def _levels(self) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
