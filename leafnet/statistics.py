@@ -1,7 +1,8 @@
 """Intervals, tests and scores of trust."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,18 +24,53 @@ def wilson_interval(accuracy: float, count: int) -> list[float]:
     return [max(centre - half, 0.0), min(centre + half, 1.0)]
 
 
-def accuracy_rows(scores: Mapping[str, Any]) -> list[dict[str, str]]:
-    """One part of results.json as a table, finest rank first."""
-    return [
-        {
-            "rank": rank,
-            "top-1": f"{scores[rank]['accuracy']:.2%}",
-            "95% interval": "{:.1%} to {:.1%}".format(*scores[rank]["interval"]),
-            "top-5": f"{scores[rank]['top5']:.2%}",
-            "class-averaged": f"{scores[rank]['class_averaged']:.2%}",
-        }
-        for rank in reversed(scores["ranks"])
-    ]
+def accuracy_by_frequency(
+    split: Iterable[Mapping[str, Any]], predictions: Iterable[Mapping[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """Accuracy for the `rare` classes, which have fewer training images than the mean class, and the `common` ones.
+
+    The arguments are the rows of split.csv and of predictions.csv. The result is empty unless the largest class has
+    at least twice the training images of the smallest.
+
+    >>> split = [{"split": "train", "label": name} for name in "aaab"]
+    >>> accuracy_by_frequency(split, [{"truth": "a", "label": "a"}, {"truth": "b", "label": "a"}])["rare"]
+    {'count': 1, 'accuracy': 0.0, 'classes': 1, 'training_images': [1, 1]}
+    """
+    sizes = Counter(row["label"] for row in split if row["split"] == "train")
+    if not sizes or max(sizes.values()) < 2 * min(sizes.values()):
+        return {}
+    mean_size = sizes.total() / len(sizes)
+    parts: dict[str, list[Mapping[str, Any]]] = {"rare": [], "common": []}
+    for row in predictions:
+        parts["rare" if sizes[row["truth"]] < mean_size else "common"].append(row)
+    scores = {}
+    for name, rows in parts.items():
+        if class_sizes := [sizes[label] for label in {row["truth"] for row in rows}]:
+            scores[name] = {
+                "count": len(rows),
+                "accuracy": sum(row["label"] == row["truth"] for row in rows) / len(rows),
+                "classes": len(class_sizes),
+                "training_images": [min(class_sizes), max(class_sizes)],
+            }
+    return scores
+
+
+def mistake_notes(scores: Mapping[str, Any]) -> list[str]:
+    """Sentences on the severity of the mistakes, and on rare and common classes, from one part of results.json."""
+    notes = []
+    if scores.get("mistake_severity"):
+        ranks = scores["ranks"]
+        notes.append(
+            f"Mistake severity: {scores['mistake_severity']:.2f}, from 1 (the {ranks[-2]} is right) to {len(ranks)} "
+            f"(even the {ranks[0]} is wrong)."
+        )
+    for name, part in scores.get("by_frequency", {}).items():
+        least, most = part["training_images"]
+        notes.append(
+            f"{name.capitalize()} classes ({part['classes']:,}, with {least:,} to {most:,} training images each): "
+            f"{part['accuracy']:.1%} of {part['count']:,} images right."
+        )
+    return notes
 
 
 def paired_test(differences: Sequence[float] | np.ndarray) -> float:
@@ -56,6 +92,16 @@ def paired_test(differences: Sequence[float] | np.ndarray) -> float:
         return float(binomtest(int((values > 0).sum()), len(values)).pvalue)
     totals = (2 * np.random.default_rng(0).binomial(counts, 0.5, (20_000, len(sizes))) - counts) @ sizes
     return float((1 + np.sum(np.abs(totals) >= abs(values.sum()) - 1e-6)) / (1 + len(totals)))
+
+
+def paired_ratio_test(first: np.ndarray, second: np.ndarray) -> float:
+    """The two-sided p-value that two settings have the same ratio of sums, such as distance over mistakes.
+
+    Each argument is `[images, 2]`: an image's numerator and denominator. If both settings have the pooled ratio `r`,
+    then `numerator - r * denominator` has a mean of 0 in each, so its paired differences are tested.
+    """
+    numerator, denominator = (first + second).sum(axis=0)
+    return paired_test((first - second) @ [1, -numerator / denominator])
 
 
 def reliability(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> tuple[list[dict[str, float]], float]:

@@ -160,7 +160,8 @@ def test_metrics_match_counting_by_hand(rule):
     genera = torch.stack([combine(logits.softmax(1)[:, genus::7], 1) for genus in range(7)], dim=1)
     for rank, scores, truth in (("species", logits, labels), ("genus", genera, labels % 7)):
         right = (scores.argmax(1) == truth).float()
-        assert metric.compute()[rank] == pytest.approx(
+        found = {key: metric.compute()[rank][key] for key in ("count", "accuracy", "top5", "class_averaged")}
+        assert found == pytest.approx(
             {
                 "count": 200,
                 "accuracy": right.mean().item(),
@@ -169,3 +170,7 @@ def test_metrics_match_counting_by_hand(rule):
             }
         )
     assert metric.compute()["family"]["accuracy"] == 1
+    answers = logits.argmax(1)
+    distance = (answers != labels).float() + (answers % 7 != labels % 7)
+    assert metric.compute()["species"]["taxonomic_distance"] == pytest.approx(distance.mean().item())
+    assert metric.compute()["species"]["mistake_severity"] == pytest.approx(distance[distance > 0].mean().item())

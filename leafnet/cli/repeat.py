@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,8 @@ def repeat(arguments: list[str]) -> None:
     if not (options.seeds or options.splits):
         raise LeafnetError("Say what to repeat over: --seeds 0-2, --splits 0-9, or both.")
 
+    # W&B reads this where its logger is given no group.
+    environment = {"WANDB_RUN_GROUP": options.run_dir.resolve().name} | dict(os.environ)
     runs = []
     for split, seed in itertools.product(options.splits or [None], options.seeds or [None]):
         varied = {"split": ("--data.split_seed", split), "seed": ("--seed_everything", seed)}
@@ -44,7 +47,8 @@ def repeat(arguments: list[str]) -> None:
         run = options.run_dir / "-".join(f"{name}{value}" for name, (_, value) in varied.items())
         flags = [f"{flag}={value}" for flag, value in varied.values()]
         # A process each: DDP launches its own command line again, and no run inherits another's state.
-        if subprocess.run([sys.executable, "-m", "leafnet", "fit", *passed_on, *flags, f"--run_dir={run}"]).returncode:
+        command = [sys.executable, "-m", "leafnet", "fit", *passed_on, *flags, f"--run_dir={run}"]
+        if subprocess.run(command, env=environment).returncode:
             raise LeafnetError(f"{run} failed, as said above. The same command goes on from there.")
         runs.append(str(run))
     print()

@@ -1,7 +1,8 @@
 """Pretrained networks without their classifiers, each with its own normalisation."""
 
-import difflib
+import inspect
 import sys
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,42 +10,26 @@ from typing import Any
 import numpy as np
 import timm
 import torch
-import torchvision
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import HybridEmbed, PatchEmbed
 from torch import Tensor, nn
 
 from leafnet.errors import LeafnetError, listing
+from leafnet.nn.architectures import BackboneSource, checked_for_saving, resolve
 from leafnet.nn.devices import HAS_CHANNELS_LAST_FAULTS, PaddedPoolingProbe, evaluation_mode
-
-# The taxonomic paper's networks that timm lacks, with the name of each one's classifier.
-TORCHVISION = {
-    "torchvision/googlenet": "fc",
-    "torchvision/shufflenet_v2_x1_0": "fc",
-    "torchvision/mobilenet_v2": "classifier.1",
-}
-
-
-def check_backbone_name(name: str) -> None:
-    if name in TORCHVISION:
-        return
-    try:
-        if timm.is_model(name):
-            timm.get_pretrained_cfg(name)  # Raises on an unknown tag.
-            return
-    except RuntimeError:
-        pass
-    close = difflib.get_close_matches(name, [*timm.list_pretrained(), *TORCHVISION])
-    raise LeafnetError(
-        f"There is no backbone called '{name}'. Give a timm name or one of {', '.join(TORCHVISION)}."
-        + (f" Close names: {listing(close)}." if close else "")
-    )
+from leafnet.nn.open_clip import tower_weights
 
 
 class Backbone(nn.Module):
     """Images in, pooled features out. It starts with random weights; `load_weights` brings pretrained ones.
 
     Images are `[batch, 3, size, size]`, uint8 or floats from 0 to 1, and are normalised here.
+
+    Args:
+        name: A timm name, `torchvision/NAME`, or a timm or open_clip model as `hf-hub:OWNER/MODEL` or
+            `local-dir:FOLDER`. Or a module that maps normalised images to `[batch, width]`, with the weights that it
+            has. Or another backbone's `spec`.
+        image_size: The side of the input.
+        options: Arguments for `timm.create_model`, such as `drop_path_rate`; and `mean` and `std`.
 
     >>> Backbone("resnet18.tv_in1k", image_size=64)(torch.rand(2, 3, 64, 64)).shape
     torch.Size([2, 512])
@@ -53,30 +38,19 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, image_size: int) -> None:
+    def __init__(self, name: BackboneSource, image_size: int, options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        check_backbone_name(name)
-        self.name, self.image_size = name, image_size
-        self.body, mean, std = self._torchvision() if name in TORCHVISION else self._timm(pretrained=False)
-        self.register_buffer("mean", torch.tensor(mean).view(1, 3, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(1, 3, 1, 1))
+        self.architecture = checked_for_saving(resolve(name, options), image_size)
+        self.name, self.image_size = self.architecture.name, image_size
+        self.body = self.architecture.build(image_size)
+        mean, std = self.architecture.normalisation(self.body)
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, 3, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, 3, 1, 1))
 
-    def _timm(self, pretrained: bool) -> tuple[nn.Module, tuple[float, ...], tuple[float, ...]]:
-        config = timm.get_pretrained_cfg(self.name)
-        size: dict[str, Any] = {"img_size": self.image_size} if config and config.fixed_input_size else {}
-        try:
-            body: Any = timm.create_model(self.name, pretrained=pretrained, num_classes=0, **size)
-        except (TypeError, AssertionError) as error:
-            raise self._wrong_size(error) from error
-        return body, body.pretrained_cfg["mean"], body.pretrained_cfg["std"]
-
-    def _torchvision(self) -> tuple[nn.Module, tuple[float, ...], tuple[float, ...]]:
-        is_googlenet = self.name.endswith("googlenet")
-        options = {"aux_logits": False, "init_weights": True} if is_googlenet else {}
-        body = torchvision.models.get_model(self.name.removeprefix("torchvision/"), **options)
-        body.set_submodule(TORCHVISION[self.name], nn.Identity())
-        # GoogLeNet's `transform_input`, which its state dict lacks, amounts to this normalisation.
-        return (body, (0.5,) * 3, (0.5,) * 3) if is_googlenet else (body, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+    @property
+    def spec(self) -> str | dict[str, Any]:
+        """Plain values from which `Backbone(spec, image_size)` is built again, with no hub."""
+        return self.architecture.spec()
 
     def _wrong_size(self, error: Exception) -> LeafnetError:
         return LeafnetError(f"{self.name} cannot take {self.image_size} px images ({error}). Change the image size.")
@@ -103,34 +77,45 @@ class Backbone(nn.Module):
 
     def load_weights(self, file: str | None = None) -> None:
         """Load the published weights, or a local state dict of the same architecture (safetensors or torch)."""
-        state = self._published_weights() if file is None else self._file_weights(Path(file))
+        if file is not None:
+            self.load_body(self._file_weights(Path(file).expanduser()), file)
+        elif self.architecture.module is None:
+            self.load_body(self._published_weights(), f"The download of {self.name}")
+
+    def load_body(self, state: dict[str, Tensor], source: object) -> None:
+        """Load every weight of `body`, from a state dict that may be of another image size. `source` names it."""
+        own = self.body.state_dict()
+        if any(key not in state or state[key].shape != value.shape for key, value in own.items()):
+            # timm's own filter renames other libraries' keys, and resizes a transformer's position table.
+            adapt = getattr(sys.modules.get(type(self.body).__module__), "checkpoint_filter_fn", lambda state, _: state)
+            try:
+                state = adapt(tower_weights(state), self.body)
+            except Exception as error:  # Each filter fails in its own way on another network's weights.
+                raise LeafnetError(f"{source} is not a {self.name} ({error!r}). Check the backbone.") from error
         try:
             missing = self.body.load_state_dict(state, strict=False).missing_keys
         except RuntimeError as error:
-            raise LeafnetError(f"{file} is not a {self.name}: its tensors have other shapes.") from error
+            raise LeafnetError(f"{source} is not a {self.name}: its tensors have other shapes.") from error
         if missing:
             raise LeafnetError(
-                f"{file} is not a whole {self.name}: it lacks {listing(missing, 3)}. Check the backbone."
+                f"{source} is not a whole {self.name}: it lacks {listing(missing, 3)}. Check the backbone."
             )
 
     def _published_weights(self) -> dict[str, Tensor]:
         try:
-            if self.name in TORCHVISION:
-                versions = torchvision.models.get_model_weights(self.name.removeprefix("torchvision/"))
-                return versions["IMAGENET1K_V1"].get_state_dict(weights_only=True)
-            return self._timm(pretrained=True)[0].state_dict()
+            return self.architecture.published_weights(self.image_size)
         except Exception as error:  # The hub clients raise many types.
+            cause = str(error).partition("\n")[0]
             raise LeafnetError(
-                f"The pretrained weights of {self.name} could not be fetched ({str(error).splitlines()[0]}). Connect "
+                f"The pretrained weights of {self.name} could not be fetched ({cause}). Connect "
                 "once, and they are kept; or give a local file with --model.weights. That serves --model.backbone "
                 "alone: leave out a frozen recipe's others with --model.frozen.extra_backbones []."
             ) from error
 
     def _file_weights(self, file: Path) -> dict[str, Tensor]:
-        # timm's own filter renames older keys, and resizes a transformer's position table.
-        adapt = getattr(sys.modules[type(self.body).__module__], "checkpoint_filter_fn", lambda state, _: state)
         try:
-            return adapt(timm.models.load_state_dict(str(file), weights_only=True), self.body)
+            state = timm.models.load_state_dict(str(file), weights_only=True)
+            return {key: value for key, value in state.items() if isinstance(value, Tensor)}
         except Exception as error:
             raise LeafnetError(f"{file} is not a readable state dict of {self.name}. Check --model.weights.") from error
 
@@ -162,7 +147,13 @@ class Backbone(nn.Module):
 
     def measure_width(self) -> int:
         """The feature width, found by running: timm's `num_features` is not always it."""
-        return self._trial_run().shape[1]
+        features = self._trial_run()
+        if not isinstance(features, Tensor) or features.ndim != 2:
+            found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise LeafnetError(
+                f"A backbone must give [batch, width] features, but {self.name} gives {found}. Pool them."
+            )
+        return features.shape[1]
 
     def _trial_run(self) -> Tensor:
         try:
@@ -181,9 +172,20 @@ class Backbone(nn.Module):
         # A convolutional network lists its stages; a plain transformer lists every block.
         chosen = [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)] if depth >= 8 else list(range(depth))[-4:]
         options: dict[str, Any] = {"indices": chosen, "intermediates_only": True}
-        if isinstance(body, timm.models.VisionTransformer) and body.num_prefix_tokens:
-            found: Any = body.forward_intermediates(
-                self.normalise(images), norm=True, return_prefix_tokens=True, **options
-            )
+        normalised = self.normalise(images)
+        if not self._has_class_token:
+            return body.forward_intermediates(normalised, **options), []
+        if "return_prefix_tokens" in inspect.signature(body.forward_intermediates).parameters:
+            found: Any = body.forward_intermediates(normalised, norm=True, return_prefix_tokens=True, **options)
             return [patches for patches, _ in found], [prefix[:, 0] for _, prefix in found]
-        return body.forward_intermediates(self.normalise(images), **options), []
+        # timm gives only the last class token of CaiT, XCiT and their like, most of which add it in the last blocks.
+        last, maps = body.forward_intermediates(normalised, indices=chosen)
+        return maps, [body.forward_head(last, pre_logits=True)]
+
+    @cached_property
+    def _has_class_token(self) -> bool:
+        if isinstance(self.body, timm.models.VisionTransformer):
+            return bool(self.body.num_prefix_tokens)
+        if self.architecture.vit_tokens_only:
+            return False
+        return any("cls_token" in name for name, _ in self.body.named_parameters())

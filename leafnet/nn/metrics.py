@@ -13,7 +13,10 @@ RankRule = Literal["ancestor", "sum"]
 
 
 class RankAccuracy(Metric):
-    """Top-1, top-5 and class-averaged accuracy at each rank of a taxonomy.
+    """Top-1, top-5 and class-averaged accuracy at each rank of a taxonomy, and the severity of the mistakes.
+
+    The taxonomic distance of an answer is the number of ranks at which it is wrong: with family, genus and species, 1
+    for another species of the right genus and 3 for another family (Bertinetto et al., "Making Better Mistakes", 2020).
 
     Args:
         taxonomy: The classes and the ranks above them.
@@ -31,6 +34,7 @@ class RankAccuracy(Metric):
     higher_is_better = True
     seen: Tensor
     hits: Tensor
+    distance: Tensor
 
     def __init__(self, taxonomy: Taxonomy, rule: RankRule = "ancestor", sync_on_compute: bool = True) -> None:
         super().__init__(sync_on_compute=sync_on_compute)
@@ -40,6 +44,7 @@ class RankAccuracy(Metric):
         self.add_state("seen", torch.zeros(len(taxonomy), dtype=torch.int32), "sum")
         # [top-1 or top-5, ranks, true class]
         self.add_state("hits", torch.zeros(2, *ancestors.shape, dtype=torch.int32), "sum")
+        self.add_state("distance", torch.zeros((), dtype=torch.int64), "sum")
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         """`logits` is `[batch, classes]` and `labels` `[batch]`. All ranks are scored at once, with no host sync."""
@@ -51,12 +56,18 @@ class RankAccuracy(Metric):
         by_taxon = scores.new_full(taxon.shape, -torch.inf).scatter_reduce_(
             2, taxon, scores.expand_as(taxon), "sum" if self.rule == "sum" else "amax", include_self=False
         )
-        found = by_taxon.topk(min(5, len(self.taxonomy)), dim=2).indices == self.ancestors[:, labels, None]
+        best, truth = by_taxon.topk(min(5, len(self.taxonomy)), dim=2).indices, self.ancestors[:, labels]
+        found = best == truth[:, :, None]
         self.hits.index_add_(2, labels, torch.stack([found[..., 0], found.any(dim=2)]).int())
+        self.distance += (self.ancestors[:, best[-1, :, 0]] != truth).sum()
         self.seen.index_add_(0, labels, torch.ones_like(labels, dtype=torch.int32))
 
     def compute(self) -> dict[str, dict[str, Any]]:
-        """For each rank: `count`, `accuracy`, `top5`, and `class_averaged` over the taxa that had an image."""
+        """For each rank: `count`, `accuracy`, `top5`, and `class_averaged` over the taxa that had an image.
+
+        With several ranks, the finest also has the top class's mean `taxonomic_distance` over all images, and its
+        `mistake_severity`: the same mean over the mistakes alone, or 0 if there are none.
+        """
         seen, (top1, top5) = self.seen.cpu().numpy(), self.hits.cpu().numpy()
         count = int(seen.sum())
         scores = {}
@@ -68,6 +79,12 @@ class RankAccuracy(Metric):
                 "accuracy": int(top1[depth].sum()) / max(count, 1),
                 "top5": int(top5[depth].sum()) / max(count, 1),
                 "class_averaged": float(np.mean(right[sizes > 0] / sizes[sizes > 0])) if count else 0.0,
+            }
+        if len(scores) > 1:
+            mistakes = count - int(top1[-1].sum())
+            scores[self.taxonomy.ranks[-1]] |= {
+                "taxonomic_distance": int(self.distance) / max(count, 1),
+                "mistake_severity": int(self.distance) / max(mistakes, 1),
             }
         return scores
 

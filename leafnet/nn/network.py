@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from leafnet.nn.architectures import BackboneSource
 from leafnet.nn.backbones import Backbone
 from leafnet.nn.prototypes import PrototypeBank
 
@@ -11,7 +12,7 @@ from leafnet.nn.prototypes import PrototypeBank
 class LinearNetwork(nn.Module):
     """A backbone and a linear classifier, which map images to `(logits, features)`. The bank follows the features."""
 
-    def __init__(self, classes: int, backbone: str, image_size: int, width: int | None = None) -> None:
+    def __init__(self, classes: int, backbone: BackboneSource, image_size: int, width: int | None = None) -> None:
         super().__init__()
         self.backbone = Backbone(backbone, image_size)
         self.width = width or self.backbone.measure_width()
@@ -24,7 +25,7 @@ class LinearNetwork(nn.Module):
 
     def spec(self) -> dict[str, Any]:
         backbone = self.backbone
-        return {"kind": "linear", "backbone": backbone.name, "image_size": backbone.image_size, "width": self.width}
+        return {"kind": "linear", "backbone": backbone.spec, "image_size": backbone.image_size, "width": self.width}
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.backbone(images)

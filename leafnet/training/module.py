@@ -20,14 +20,15 @@ from leafnet.data.source import DataSource, adapt
 from leafnet.distributed import sum_across_processes, world_size
 from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.fit import FrozenPrototypes
-from leafnet.nn.backbones import Backbone, check_backbone_name
+from leafnet.nn.architectures import check_backbone_name, name_of, resolve
+from leafnet.nn.backbones import Backbone
 from leafnet.nn.devices import exact_float32
 from leafnet.nn.losses.criterion import call_criterion, set_up_criterion
 from leafnet.nn.metrics import RankAccuracy, RankRule, loggable
 from leafnet.nn.prototypes import PrototypeBank
 from leafnet.settings import to_plain
 from leafnet.taxonomy import Taxonomy
-from leafnet.training import restoring
+from leafnet.training import restoring, transfer
 from leafnet.training.callbacks import fit as fit_callbacks
 from leafnet.training.callbacks.frozen import CrossValidation, FitFrozen, refuse_ignored_options
 from leafnet.training.callbacks.speed import FastTraining
@@ -45,9 +46,11 @@ class LeafClassifier(LightningModule):
     DataModule's `setup`, and before any callback's.
 
     Args:
-        backbone: A timm name, or torchvision/googlenet, torchvision/shufflenet_v2_x1_0 or torchvision/mobilenet_v2.
+        backbone: A timm name, `torchvision/NAME`, or a timm or open_clip model as `hf-hub:OWNER/MODEL` or
+            `local-dir:FOLDER`. From Python, also a module that maps normalised images to `[batch, width]` features.
         pretrained: Start from the backbone's published weights.
-        weights: A local file of the backbone's weights, used instead.
+        weights: Start instead from the backbone of this run or checkpoint, which takes the place of `backbone`; or
+            from this file of the backbone's weights.
         criterion: The loss; by default, cross-entropy. Its `forward` is given those of `logits`, `labels`, `features`,
             `bank` and `taxonomy` that it names.
         optimizer: Makes the optimiser from the parameters, the criterion's included.
@@ -58,6 +61,9 @@ class LeafClassifier(LightningModule):
         frozen: Take no gradient step, and classify by whitened prototypes.
         compile: Train through `torch.compile`. By default, only a long run on one CUDA device is.
         cuda_graphs: On one CUDA device, record the network's kernels once and replay them.
+        backbone_options: Arguments for `timm.create_model`, such as `drop_path_rate`; and the input's `mean` and `std`.
+        layer_decay: Each of the backbone's layers learns at this share of the next one's rate. Biases and
+            normalisation layers then have no weight decay.
 
     Example:
         model = LeafClassifier("resnet18.tv_in1k", criterion=PELLoss(), optimizer=partial(torch.optim.AdamW, lr=1e-4))
@@ -72,7 +78,7 @@ class LeafClassifier(LightningModule):
 
     def __init__(
         self,
-        backbone: str = "resnet50.tv_in1k",
+        backbone: str | nn.Module = "resnet50.tv_in1k",
         pretrained: bool = True,
         weights: str | Path | None = None,
         criterion: nn.Module | None = None,
@@ -84,18 +90,24 @@ class LeafClassifier(LightningModule):
         frozen: FrozenPrototypes | None = None,
         compile: bool | None = None,
         cuda_graphs: bool = False,
+        backbone_options: dict[str, Any] | None = None,
+        layer_decay: float | None = None,
     ) -> None:
         super().__init__()
-        check_backbone_name(backbone)
+        check_backbone_name(name_of(backbone))
+        # Inside an Architecture, so that the module's weights are not registered a second time.
+        self._own_backbone = resolve(backbone, backbone_options) if isinstance(backbone, nn.Module) else None
+        if isinstance(backbone, str):
+            backbone = transfer.earlier_backbone_name(weights) or backbone
         if not 0 <= bank_old_weight <= 1:
             raise LeafnetError(f"bank_old_weight is {bank_old_weight}; it must be from 0 to 1.")
         # `load_from_checkpoint` passes the plain values that are saved below, and these calls make objects of them.
         self.criterion = restoring.criterion_from(nn.CrossEntropyLoss() if criterion is None else criterion)
-        self.optimization = Optimization(optimizer, scheduler, scheduler_interval)
+        self.optimization = Optimization(optimizer, scheduler, scheduler_interval, layer_decay)
         self.frozen = FrozenPrototypes(**frozen) if isinstance(frozen, dict) else frozen
         self.rank_rule = rank_rule
         settings = {
-            "backbone": backbone,
+            "backbone": name_of(backbone),
             "pretrained": pretrained,
             "weights": weights,
             "criterion": restoring.describe_criterion(self.criterion),
@@ -105,15 +117,19 @@ class LeafClassifier(LightningModule):
             "frozen": frozen,
             "compile": compile,
             "cuda_graphs": cuda_graphs,
+            "backbone_options": backbone_options,
         }
         self.save_hyperparameters(to_plain(settings), logger=False)
         if frozen:
             refuse_ignored_options(self.hparams)
+            if layer_decay is not None:
+                raise LeafnetError("A frozen recipe takes no gradient step, so it would ignore --model.layer_decay.")
         self.lr: float | None = None  # Lightning's Tuner sets it. It then takes the place of the optimiser's rate.
         self.card: ModelCard | None = None
         self.evaluation: Evaluation | None = None
         self.cross_validation: CrossValidation | None = None
         self.training_pass: TrainingPass | None = None
+        self.backbone_hashes: set[str] = set()  # The images that the run in `weights` was trained on.
         self._evaluator: Evaluator | None = None
         self._calibrated_weights: int | None = None
         self._weights_error: LeafnetError | None = None
@@ -154,7 +170,7 @@ class LeafClassifier(LightningModule):
             return []
         fit_callbacks.attach_builder(self.trainer)
         if self.frozen:
-            return [FitFrozen(self.frozen), fit_callbacks.LogSettings()]
+            return [FitFrozen(self.frozen), fit_callbacks.MarkSeenImages(), fit_callbacks.LogSettings()]
         speed = FastTraining(self.hparams["compile"], self.hparams["cuda_graphs"])
         return [*fit_callbacks.for_training(), speed]
 
@@ -165,23 +181,45 @@ class LeafClassifier(LightningModule):
         """Make the network for this data, with its pretrained weights. One that exists is kept."""
         if self.card is not None:
             return
-        name, size = self.hparams["backbone"], data.preprocessing.image_size
-        linear = {"kind": "linear", "backbone": name, "image_size": size}
-        spec = self.frozen.network_spec(name, size) if self.frozen else linear
+        # A fit from a checkpoint needs no hub and no earlier run, and keeps its size. Lightning says only later if
+        # this is one, so errors about weights wait until `configure_optimizers`.
+        earlier = None
+        try:
+            earlier = transfer.earlier_backbone(self.hparams["weights"])
+        except LeafnetError as error:
+            self._weights_error = error
+        source = earlier.architecture if earlier else self.hparams["backbone"]
+        backbone: Any = self._own_backbone or resolve(source, self.hparams["backbone_options"])
+        size = data.preprocessing.image_size
+        linear = {"kind": "linear", "backbone": backbone, "image_size": size}
+        spec = self.frozen.network_spec(backbone, size) if self.frozen else linear
         self._make_network(ModelCard(data.taxonomy, data.preprocessing, spec))
         try:
-            for backbone in self.network.backbones:
-                backbone.check_whole_patches()
-            for backbone in self.network.backbones:
-                file = self.hparams["weights"] if backbone is self.backbone else None
-                if file or self.hparams["pretrained"]:
-                    backbone.load_weights(file)
+            self._load_weights(earlier)
         except LeafnetError as error:
-            # A fit from a checkpoint needs no hub and keeps its size, but Lightning says only later if this is one.
-            self._weights_error = error
+            self._weights_error = self._weights_error or error
+
+    def _load_weights(self, earlier: transfer.EarlierBackbone | None) -> None:
+        for backbone in self.network.backbones:
+            backbone.check_whole_patches()
+        weights = self.hparams["weights"]
+        if earlier:
+            self.backbone.load_body(earlier.state, weights)
+            # The backbone has seen these images, so they are never scored.
+            self.backbone_hashes = set(earlier.card.trained_hashes)
+            self._card.trained_hashes = earlier.card.trained_hashes
+            self._card.trained_signatures = earlier.card.trained_signatures
+            if self._trainer is None or self.trainer.is_global_zero:
+                print(f"Backbone: {self.backbone.name}, from {weights}")
+        elif weights or self.hparams["pretrained"]:
+            self.backbone.load_weights(weights)
+        if self.hparams["pretrained"]:
+            for backbone in self.network.backbones[1:]:
+                backbone.load_weights()
 
     def _make_network(self, card: ModelCard) -> None:
-        self.network = build_network(len(card.taxonomy), **card.network)
+        spec = transfer.with_first_backbone(card.network, self._own_backbone) if self._own_backbone else card.network
+        self.network = build_network(len(card.taxonomy), **spec)
         self.bank.old_weight = self.hparams["bank_old_weight"]
         self.card = replace(card, network=self.network.spec())
         set_up_criterion(self.criterion, card.taxonomy, self.network.width)
@@ -195,7 +233,9 @@ class LeafClassifier(LightningModule):
         adds_layers = callbacks_of(self.trainer, BaseFinetuning)
         parameters = [weight for weight in self.parameters() if weight.requires_grad or not adds_layers]
         self.hparams["criterion"] = restoring.describe_criterion(self.criterion)
-        configured = self.optimization.configure(parameters, self.lr, self.hparams["criterion"])
+        configured = self.optimization.configure(
+            parameters, self.backbone.body, self.lr, self.hparams["criterion"], self.trainer
+        )
         self.hparams.update(self.optimization.settings)
         return configured
 

@@ -1,15 +1,18 @@
 """The optimiser and its schedule: making them, describing them, and going on from a checkpoint's."""
 
+import math
 import warnings
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, MultiStepLR, ReduceLROnPlateau
 
 from leafnet.errors import LeafnetError
+from leafnet.nn.schedules import layer_groups
 from leafnet.settings import UNKNOWN, from_plain, same_settings, to_plain
 from leafnet.training.restoring import Unavailable
 
@@ -25,10 +28,13 @@ class Optimization:
         restoring: The checkpoint that Lightning is about to restore the optimiser from, and its model's settings.
     """
 
-    def __init__(self, optimizer: Any, scheduler: Any, interval: str) -> None:
+    def __init__(self, optimizer: Any, scheduler: Any, interval: str, layer_decay: float | None) -> None:
+        if layer_decay is not None and not 0 < layer_decay <= 1:
+            raise LeafnetError(f"layer_decay is {layer_decay}; it must be above 0, and 1 at most.")
         self.make_optimizer = _factory("optimizer", optimizer, Optimizer)
         self.make_scheduler = _factory("scheduler", scheduler, LRScheduler)
         self.settings = to_plain({"optimizer": optimizer, "scheduler": scheduler, "scheduler_interval": interval})
+        self.settings["layer_decay"] = to_plain(layer_decay)
         self.restoring: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     def with_rate(self, rate: float) -> dict[str, Any]:
@@ -37,18 +43,37 @@ class Optimization:
             self.settings["optimizer"]["init_args"]["lr"] = float(rate)
         return self.settings
 
-    def configure(self, parameters: list[torch.nn.Parameter], rate: float | None, criterion: Any) -> dict[str, Any]:
-        """What `configure_optimizers` returns. `rate` replaces the factory's, and `criterion` is a description."""
+    def configure(
+        self,
+        parameters: list[torch.nn.Parameter],
+        body: torch.nn.Module,
+        rate: float | None,
+        criterion: Any,
+        trainer: Trainer,
+    ) -> dict[str, Any]:
+        """What `configure_optimizers` returns.
+
+        Args:
+            parameters: All that are trained.
+            body: The backbone's network, whose layers `layer_decay` applies to.
+            rate: A learning rate that replaces the factory's.
+            criterion: The criterion's description.
+            trainer: It knows the length of the run.
+        """
+        decay = self.settings["layer_decay"]
         try:
-            optimizer = self.make_optimizer(parameters)
+            optimizer = self.make_optimizer(parameters if decay is None else layer_groups(parameters, body, decay))
             if rate is not None:
                 for group in (optimizer.defaults, *optimizer.param_groups):
                     group["lr"] = float(rate)
-            scheduler = self.make_scheduler(optimizer) if self.make_scheduler else None
+            if decay is not None:
+                for group in optimizer.param_groups:
+                    group["lr"] = group["lr"] * group["lr_scale"]
+            scheduler = self.make_scheduler(optimizer, **self._run_length(trainer)) if self.make_scheduler else None
         except (ValueError, TypeError) as error:
             raise LeafnetError(f"Check the options of --model.optimizer and --model.scheduler: {error}") from error
         # A lambda cannot be described, but what it made can, unless it gave layers their own settings.
-        if self.settings["optimizer"] == UNKNOWN and len(optimizer.param_groups) == 1:
+        if self.settings["optimizer"] == UNKNOWN and (len(optimizer.param_groups) == 1 or decay is not None):
             self.settings["optimizer"] = to_plain(optimizer)
         if self.settings["scheduler"] == UNKNOWN:
             self.settings["scheduler"] = to_plain(scheduler)
@@ -65,9 +90,21 @@ class Optimization:
             config["monitor"] = getattr(scheduler, "monitor", "train/loss")
         return {"optimizer": optimizer, "lr_scheduler": config}
 
+    def _run_length(self, trainer: Trainer) -> dict[str, int]:
+        """`total_steps`, for a scheduler that takes it and was not told its length."""
+        described = self.settings["scheduler"]
+        stated = {} if described == UNKNOWN else described["init_args"]
+        if stated.get("total_steps", UNKNOWN) is not None or stated.get("steps_per_epoch"):
+            return {}
+        by_epoch = self.settings["scheduler_interval"] == "epoch"
+        length = trainer.max_epochs if by_epoch else trainer.estimated_stepping_batches
+        if length is None or not 0 <= length < math.inf:
+            raise LeafnetError("The scheduler needs the length of the run. Set --trainer.max_epochs.")
+        return {"total_steps": max(int(length), 1)}
+
     def _continues(self, optimizer: Optimizer, criterion: Any, checkpoint: dict[str, Any], saved: Any) -> bool:
         """Whether the checkpoint's optimiser is the one that was asked for."""
-        if not checkpoint.get("optimizer_states"):
+        if not checkpoint.get("optimizer_states") or saved.get("layer_decay") != self.settings["layer_decay"]:
             return False
         if saved.get("optimizer", UNKNOWN) == UNKNOWN:
             groups = checkpoint["optimizer_states"][0]["param_groups"][0], optimizer.param_groups[0]

@@ -75,8 +75,15 @@ def migrated_settings(file: Any, checkpoint: dict[str, Any] | None = None) -> di
 
 
 def check_same_network(saved: ModelCard, own: ModelCard) -> None:
-    if saved.network | {"views": 0} != own.network | {"views": 0}:  # Each fit chooses its views anew.
+    if _comparable(saved.network) != _comparable(own.network):
         raise LeafnetError(f"The checkpoint's network is {saved.network}, not {own.network}. Use its config.")
+
+
+def _comparable(network: dict[str, Any]) -> dict[str, Any]:
+    """Each fit chooses its views anew. Beside a backbone's name, a card may hold what builds it without a hub."""
+    backbones = network.get("backbones") or [(network["backbone"], network["image_size"])]
+    named = [(spec if isinstance(spec, str) else spec["name"], size) for spec, size in backbones]
+    return network | {"views": None, "backbone": None, "backbones": named}
 
 
 def is_stray(checkpoint: dict[str, Any], trainer: Trainer) -> bool:

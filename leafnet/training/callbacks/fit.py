@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -157,6 +158,26 @@ class FinalCalibration(ModelCallback):
             pl_module.calibrate(pl_module.evaluation)
             final = {"epoch": trainer.current_epoch - 1, **pl_module.evaluation.loggable("val")}
             pl_module.record(final, monitorable=False)
+
+
+class MarkSeenImages(ModelCallback):
+    """After a frozen fit on images that `weights` was fine-tuned on. No fold is then unseen by the backbone."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        seen = len(pl_module.backbone_hashes.intersection(pl_module.data_source().training_hashes))
+        if not seen:
+            return
+        if pl_module.cross_validation:
+            pl_module.cross_validation.results["optimistic"] = True
+        card, validation = pl_module.card, pl_module.evaluation
+        if validation and (calibration := validation.calibration(pl_module.data_source().overlap("val"))):
+            card.calibration = calibration
+        elif card.calibration:
+            caveat = (
+                f"The backbone comes from a run on {seen:,} of these training images, so the cross-validated score "
+                "and the confidences may be optimistic. Give both runs the same --data.val_share."
+            )
+            card.calibration = replace(card.calibration, caveats=[*card.calibration.caveats, caveat])
 
 
 class LogSettings(ModelCallback):
