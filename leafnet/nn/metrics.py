@@ -34,7 +34,6 @@ class RankAccuracy(Metric):
     higher_is_better = True
     seen: Tensor
     hits: Tensor
-    distance: Tensor
 
     def __init__(self, taxonomy: Taxonomy, rule: RankRule = "ancestor", sync_on_compute: bool = True) -> None:
         super().__init__(sync_on_compute=sync_on_compute)
@@ -42,9 +41,8 @@ class RankAccuracy(Metric):
         ancestors = np.stack([taxonomy.ancestors(rank) for rank in taxonomy.ranks])
         self.ancestors = torch.from_numpy(ancestors)  # Not a buffer: weight averaging would round it to other taxa.
         self.add_state("seen", torch.zeros(len(taxonomy), dtype=torch.int32), "sum")
-        # [top-1 or top-5, ranks, true class]
-        self.add_state("hits", torch.zeros(2, *ancestors.shape, dtype=torch.int32), "sum")
-        self.add_state("distance", torch.zeros((), dtype=torch.int64), "sum")
+        # [top-1, top-5 or the top class's ancestor; ranks; true class]
+        self.add_state("hits", torch.zeros(3, *ancestors.shape, dtype=torch.int32), "sum")
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         """`logits` is `[batch, classes]` and `labels` `[batch]`. All ranks are scored at once, with no host sync."""
@@ -58,8 +56,8 @@ class RankAccuracy(Metric):
         )
         best, truth = by_taxon.topk(min(5, len(self.taxonomy)), dim=2).indices, self.ancestors[:, labels]
         found = best == truth[:, :, None]
-        self.hits.index_add_(2, labels, torch.stack([found[..., 0], found.any(dim=2)]).int())
-        self.distance += (self.ancestors[:, best[-1, :, 0]] != truth).sum()
+        shares_ancestor = self.ancestors[:, best[-1, :, 0]] == truth
+        self.hits.index_add_(2, labels, torch.stack([found[..., 0], found.any(dim=2), shares_ancestor]).int())
         self.seen.index_add_(0, labels, torch.ones_like(labels, dtype=torch.int32))
 
     def compute(self) -> dict[str, dict[str, Any]]:
@@ -68,7 +66,7 @@ class RankAccuracy(Metric):
         With several ranks, the finest also has the top class's mean `taxonomic_distance` over all images, and its
         `mistake_severity`: the same mean over the mistakes alone, or 0 if there are none.
         """
-        seen, (top1, top5) = self.seen.cpu().numpy(), self.hits.cpu().numpy()
+        seen, (top1, top5, shared) = self.seen.cpu().numpy(), self.hits.cpu().numpy()
         count = int(seen.sum())
         scores = {}
         for depth, rank in enumerate(self.taxonomy.ranks):
@@ -81,10 +79,10 @@ class RankAccuracy(Metric):
                 "class_averaged": float(np.mean(right[sizes > 0] / sizes[sizes > 0])) if count else 0.0,
             }
         if len(scores) > 1:
-            mistakes = count - int(top1[-1].sum())
+            mistakes, distance = count - int(top1[-1].sum()), count * len(scores) - int(shared.sum())
             scores[self.taxonomy.ranks[-1]] |= {
-                "taxonomic_distance": int(self.distance) / max(count, 1),
-                "mistake_severity": int(self.distance) / max(mistakes, 1),
+                "taxonomic_distance": distance / max(count, 1),
+                "mistake_severity": distance / max(mistakes, 1),
             }
         return scores
 
