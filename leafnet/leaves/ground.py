@@ -17,6 +17,7 @@ class Ground:
 
     Attributes:
         field: `[h, w, 3]` float32 at a coarse size: the ground's colour everywhere, as lit.
+        roughness: `[h, w]` at that size: the size of the Laplacian of brightness, which texture raises.
         seen: `[h, w]` bool at that size: where the ground itself is visible.
         colour: `[3]`: its median colour.
         blotchiness: How far, in levels, its hue strays from that of one evenly coloured surface.
@@ -24,10 +25,17 @@ class Ground:
     """
 
     field: np.ndarray
+    roughness: np.ndarray
     seen: np.ndarray
     colour: np.ndarray
     blotchiness: float
     mottling: float
+
+    @property
+    def spanned(self) -> np.ndarray:
+        """`[h, w]` uint8: the convex hull of what is seen, which is the sheet of paper where a table shows too."""
+        seen = self.seen.astype(np.uint8)
+        return cv2.dilate(cv2.fillConvexPoly(seen, cv2.convexHull(cv2.findNonZero(seen)), (1,)), SQUARE)
 
 
 def find_ground(pixels: np.ndarray, within: np.ndarray | None = None) -> Ground | None:
@@ -52,7 +60,8 @@ def find_ground(pixels: np.ndarray, within: np.ndarray | None = None) -> Ground 
     if not seen.any():
         return None
     blotchiness, mottling = (float(np.percentile(each[surface], 75)) for each in (hue_error, error[..., 0]))
-    return Ground(_fill_in(colours, seen), seen, colour, blotchiness, mottling)
+    roughness = np.abs(cv2.Laplacian(colours[..., 0], -1))
+    return Ground(_fill_in(colours, seen), roughness, seen, colour, blotchiness, mottling)
 
 
 def _widest_surface(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray | None:

@@ -1,15 +1,17 @@
 """Everything that stands out from the ground, without its shadow, as separate pieces."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import cv2
 import numpy as np
 
-from leafnet.leaves.ground import Ground
+from leafnet.leaves.ground import SQUARE, Ground
 
 EDGE_REACH = np.ones((5, 5), np.uint8)
 CLEAR_TINT = 11  # Levels of Cr and Cb. A shadow, even one lit by the sky, is tinted less.
+SHADE = 0.35  # The share of the ground's brightness that a leaf's own shadow seldom takes more of.
 MOST_PIECES = 600
 
 
@@ -20,17 +22,23 @@ class Piece:
     Attributes:
         mask: `[h, w]` uint8 of 0 and 1, over its box.
         left, top: The corner of that box.
+        contour: `[n, 2]` int32 x, y: its outer boundary pixels, from that corner.
         colours: `[n, 3]` float32 YCrCb: a sample of its pixels, away from its edge where it is thick enough.
+        ground: `[3]` YCrCb: the colour of the ground under it.
         contrast: Its median distance from the ground's colour, in levels.
         edge_share: The share of its outline that runs along the edge of the area searched.
+        on_ground: The share of it that lies within the ground's convex hull.
     """
 
     mask: np.ndarray
     left: int
     top: int
+    contour: np.ndarray
     colours: np.ndarray
+    ground: np.ndarray
     contrast: float
     edge_share: float
+    on_ground: float
 
     @property
     def window(self) -> tuple[slice, slice]:
@@ -41,11 +49,6 @@ class Piece:
         return cv2.countNonZero(self.mask)
 
     @cached_property
-    def contour(self) -> np.ndarray:
-        """`[n, 2]` int32: the boundary pixels, in the box's own coordinates."""
-        return outer_contour(self.mask)
-
-    @cached_property
     def filled(self) -> np.ndarray:
         """`mask` without its holes."""
         return cv2.drawContours(self.mask.copy(), [self.contour], 0, (1,), cv2.FILLED)
@@ -54,16 +57,73 @@ class Piece:
     def filled_area(self) -> int:
         return cv2.countNonZero(self.filled)
 
+    @property
+    def is_solid(self) -> bool:
+        """False for a frame or a ring."""
+        return self.area > 0.25 * self.filled_area
+
+    @cached_property
+    def _depth(self) -> np.ndarray:
+        return cv2.distanceTransform(np.pad(self.mask, 1), cv2.DIST_L2, 3)
+
     @cached_property
     def thickness(self) -> float:
         """The diameter of the largest circle that fits inside."""
-        return 2 * float(cv2.distanceTransform(np.pad(self.mask, 1), cv2.DIST_L2, 3).max()) - 1
+        return 2 * float(self._depth.max()) - 0.9
+
+    @cached_property
+    def evenness(self) -> float:
+        """Its narrow widths over its wide ones, along its middle: near 1 for a line, and low for blades on stalks."""
+        middle = np.sort(self._depth[(self._depth > 0) & (self._depth >= cv2.dilate(self._depth, SQUARE) - 0.5)])
+        return float(middle[len(middle) // 4] / middle[len(middle) * 9 // 10])
 
     @cached_property
     def sides(self) -> tuple[float, float]:
         """The longer and the shorter side of the smallest rectangle around it."""
         short, long = sorted(cv2.minAreaRect(self.contour)[1])
         return long + 1, short + 1
+
+    @cached_property
+    def solidity(self) -> float:
+        return min(1, self.area / (cv2.contourArea(cv2.convexHull(self.contour)) + self.sides[0]))
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """`contour` in the picture's coordinates."""
+        return self.contour + np.array([self.left, self.top], np.int32)
+
+    @cached_property
+    def heart(self) -> tuple[int, int]:
+        """The x and y in the picture of its innermost pixel."""
+        x, y = cv2.minMaxLoc(self._depth)[3]
+        return self.left + x - 1, self.top + y - 1
+
+    def straight_runs(self, tolerance: float) -> np.ndarray:
+        """The sides of a polygon that follows its outline to within `tolerance`, as lengths from the longest down."""
+        corners = cv2.approxPolyDP(self.contour, tolerance, closed=True)[:, 0]
+        return np.sort(np.linalg.norm(corners - np.roll(corners, 1, axis=0), axis=1))[::-1]
+
+    def gap_to(self, other: "Piece") -> int:
+        """The pixels between the two boxes; negative where they overlap."""
+        return max(
+            self.left - other.left - other.mask.shape[1],
+            other.left - self.left - self.mask.shape[1],
+            self.top - other.top - other.mask.shape[0],
+            other.top - self.top - self.mask.shape[0],
+        )
+
+    def encloses(self, other: "Piece") -> bool:
+        if self.gap_to(other) >= 0:
+            return False
+        x, y = other.heart[0] - self.left, other.heart[1] - self.top
+        height, width = self.mask.shape
+        return (
+            other is not self
+            and other.filled_area <= self.filled_area
+            and 0 <= x < width
+            and 0 <= y < height
+            and bool(self.filled[y, x])
+        )
 
     @cached_property
     def colour(self) -> np.ndarray:
@@ -98,49 +158,84 @@ def contrast_with(pixels: np.ndarray, field: np.ndarray) -> tuple[np.ndarray, np
     return cv2.convertScaleAbs(cv2.magnitude(lighter, 2 * tint)), cv2.convertScaleAbs(tint)
 
 
-def find_pieces(pixels: np.ndarray, ground: Ground, within: np.ndarray | None = None) -> tuple[list[Piece], float]:
-    """The pieces in `pixels` (`[h, w, 3]` YCrCb), largest first, and the ground's grain in levels."""
-    distance, tint = contrast_with(pixels, ground.field)
-    samples = cv2.resize(distance, ground.seen.shape[::-1], interpolation=cv2.INTER_NEAREST)[ground.seen]
-    grain = float(np.percentile(samples, 80))
-    faint = max(9 + 0.03 * float(ground.colour[0]), 3 * grain)
-    least_area = max(6, round(2e-5 * distance.size))
-    inside = np.ones_like(distance) if within is None else within
-    mask = _without_shadows(distance * inside, tint, faint, least_area)
-    away_from_edge = cv2.erode(inside, EDGE_REACH[:3, :3], borderValue=(0,))
-    pieces = []
-    for window, part in components(mask, least_area):
-        core = cv2.erode(part, EDGE_REACH[:3, :3], borderValue=(0,))
-        points = np.flatnonzero(core if 4 * cv2.countNonZero(core) > cv2.countNonZero(part) else part)
-        rows, columns = np.divmod(points[:: len(points) // 500 + 1], part.shape[1])
-        outline = outer_contour(part)
-        pieces.append(
-            Piece(
-                mask=part,
-                left=window[1].start,
-                top=window[0].start,
-                colours=pixels[window][rows, columns].astype(np.float32),
-                contrast=float(np.median(distance[window][rows, columns])),
-                edge_share=1 - float(away_from_edge[window][outline[:, 1], outline[:, 0]].mean()),
-            )
+class Scene:
+    """A picture (`[h, w, 3]` YCrCb) set against its ground. `within` is a mask of the part to search.
+
+    Attributes:
+        grain: How far the ground's own pixels stray from its colour, in levels.
+        faint: The least distance from the ground's colour that counts.
+    """
+
+    def __init__(self, pixels: np.ndarray, ground: Ground, within: np.ndarray | None = None) -> None:
+        self.pixels, self.ground = pixels, ground
+        self.distance, self.tint = contrast_with(pixels, ground.field)
+        samples = cv2.resize(self.distance, ground.seen.shape[::-1], interpolation=cv2.INTER_NEAREST)[ground.seen]
+        self.grain = float(np.percentile(samples, 80))
+        self.faint = max(9 + 0.03 * float(ground.colour[0]), 3 * self.grain)
+        self.least_area = max(4, round(2e-5 * self.distance.size))
+        self.within = np.ones_like(self.distance) if within is None else within
+        self.distance *= self.within
+        self._away_from_edge = cv2.erode(self.within, SQUARE, borderValue=(0,))
+        self._spanned = cv2.resize(ground.spanned, pixels.shape[1::-1], interpolation=cv2.INTER_NEAREST)
+
+    def pieces(self) -> Iterator[Piece]:
+        """Everything that stands out, largest first."""
+        mask = without_shadows(self.distance, self.tint, self.faint, SHADE * self.ground.colour[0], self.least_area)
+        for (rows, columns), part in components(mask, self.least_area):
+            yield self.piece(part, columns.start, rows.start)
+
+    def split(self, mask: np.ndarray, left: int = 0, top: int = 0) -> list[Piece]:
+        """The connected parts of a mask whose corner lies at `left`, `top`."""
+        return [
+            self.piece(part, left + columns.start, top + rows.start)
+            for (rows, columns), part in components(mask, self.least_area)
+        ]
+
+    def piece(self, mask: np.ndarray, left: int, top: int) -> Piece:
+        height, width = mask.shape
+        core = cv2.erode(mask, SQUARE, borderValue=(0,))
+        points = np.flatnonzero((core if 4 * cv2.countNonZero(core) > cv2.countNonZero(mask) else mask).view(bool))
+        rows, columns = np.divmod(points[:: len(points) // 500 + 1], width)
+        sample = rows + top, columns + left
+        contour = outer_contour(mask)
+        shrink = len(self.ground.field) / len(self.pixels), self.ground.field.shape[1] / self.pixels.shape[1]
+        return Piece(
+            mask=mask,
+            left=left,
+            top=top,
+            contour=contour,
+            colours=self.pixels[sample].astype(np.float32),
+            ground=self.ground.field[int((top + height / 2) * shrink[0]), int((left + width / 2) * shrink[1])],
+            contrast=float(np.sort(self.distance[sample])[len(rows) // 2]),
+            edge_share=1 - float(self._away_from_edge[top + contour[:, 1], left + contour[:, 0]].mean()),
+            on_ground=float(self._spanned[sample].mean()),
         )
-    return pieces, grain
 
 
-def _without_shadows(distance: np.ndarray, tint: np.ndarray, faint: float, least_area: int) -> np.ndarray:
+def without_shadows(distance: np.ndarray, tint: np.ndarray, faint: float, shade: float, least_area: int) -> np.ndarray:
     """Of all that differs from the ground, keep what is strong for its object, or tinted, or a thin line (a stalk)."""
     differs = (distance > faint).view(np.uint8)
     mask = np.zeros_like(differs)
     is_line = cv2.morphologyEx(distance, cv2.MORPH_TOPHAT, EDGE_REACH) > faint
+    is_tinted = tint > max(CLEAR_TINT, faint / 2)
     # An edge lies where the contrast is half of that beside it, however sharp the picture is.
     is_past_edge = distance > cv2.dilate(distance, EDGE_REACH) // 2
     for window, part in components(differs, least_area):
         is_part = part.view(bool)
-        values = distance[window][is_part]
-        strong = 0.5 * np.percentile(values[:: len(values) // 2000 + 1], 80)
-        is_body = (distance[window] > strong) | (tint[window] > CLEAR_TINT)
-        mask[window] |= is_part & ((is_body & is_past_edge[window]) | is_line[window])
+        sample = (slice(None, None, 1 + min(part.shape) // 60),) * 2
+        values = distance[window][sample][is_part[sample]]
+        tinted = values[is_tinted[window][sample][is_part[sample]]]
+        # A wide shadow may outnumber the leaf that casts it, but is not tinted.
+        strong = max(_quantile(values, 0.8), _quantile(tinted, 0.5) if 20 * len(tinted) > len(values) else 0)
+        least = max(strong // 2, int(shade) if 3 * len(tinted) > len(values) else 0)
+        is_body = (distance[window] > least) | is_tinted[window]
+        is_interior = cv2.erode((is_body & is_part).view(np.uint8), EDGE_REACH, borderValue=(0,)).view(bool)
+        mask[window] |= is_part & ((is_body & is_past_edge[window]) | is_interior | is_line[window])
     return mask
+
+
+def _quantile(values: np.ndarray, share: float) -> int:
+    return int(np.sort(values)[int(share * len(values))]) if len(values) else 0
 
 
 def components(mask: np.ndarray, least_area: int) -> list[tuple[tuple[slice, slice], np.ndarray]]:
