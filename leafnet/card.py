@@ -7,7 +7,7 @@ from typing import Any
 
 from leafnet.calibration import MIN_IMAGES, Calibration
 from leafnet.errors import LeafnetError
-from leafnet.images import Preprocessing
+from leafnet.preprocessing import Preprocessing
 from leafnet.taxonomy import Taxonomy
 
 FORMAT = 3

@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
@@ -63,64 +62,20 @@ class UnreadableImage(LeafnetError):
     """An image could not be decoded. The message is the cause; the caller names the file."""
 
 
-@dataclass(frozen=True)
-class Preprocessing:
-    """How a picture becomes the square that a network sees.
-
-    Args:
-        image_size: The side of the network's input, in pixels.
-        framing: `stretch` the picture to a square, `crop` its central square, or `pad` it with its border's colour.
-        crop_share: The share of that square's side that is kept. The rest is a margin for rotation.
-
-    >>> Preprocessing(224, framing="pad").load(Image.new("RGB", (640, 480))).shape
-    (224, 224, 3)
-    """
-
-    image_size: int
-    framing: Framing = "stretch"
-    crop_share: float = 1.0
-
-    def __post_init__(self) -> None:
-        if not 16 <= self.image_size <= 4096:
-            raise LeafnetError(f"image_size is {self.image_size}; it must be from 16 to 4096 pixels.")
-        if not 0.25 <= self.crop_share <= 1:
-            raise LeafnetError(f"crop_share is {self.crop_share}; it must be from 0.25 to 1.")
-
-    @property
-    def margin(self) -> int:
-        return round(self.image_size * (1 / self.crop_share - 1) / 2)
-
-    @property
-    def stored_size(self) -> int:
-        return self.image_size + 2 * self.margin
-
-    def load_stored(self, source: ImageSource) -> np.ndarray:
-        """`[stored_size, stored_size, 3]` uint8: the square before the centre crop."""
-        return load_square(source, self.stored_size, self.framing)
-
-    def load_with_thumbnail(self, file: Path) -> tuple[np.ndarray, np.ndarray, int]:
-        """`load_stored`, the whole picture stretched to `[64, 64, 3]` whatever the framing, and its shorter side."""
-        with _decoding(file, self.stored_size, self.framing) as decoded:
-            stored, shorter_side = _square(decoded.image, self.stored_size, self.framing), min(decoded.size)
-            if min(decoded.image.size) >= min(2 * THUMBNAIL_SIDE, shorter_side):
-                return stored, decoded.thumbnail(), shorter_side
-        with _decoding(file, 2 * THUMBNAIL_SIDE, "stretch") as finer:
-            return stored, finer.thumbnail(), shorter_side
-
-    def centre(self, stored: np.ndarray) -> np.ndarray:
-        """`[..., stored_size, stored_size, 3]` to `[..., image_size, image_size, 3]`."""
-        kept = slice(self.margin, self.margin + self.image_size)
-        return stored[..., kept, kept, :]
-
-    def load(self, source: ImageSource) -> np.ndarray:
-        """`[image_size, image_size, 3]` uint8: what the network sees when it is evaluated."""
-        return self.centre(self.load_stored(source))
-
-
 def load_square(source: ImageSource, side: int, framing: Framing) -> np.ndarray:
     """Decode to upright sRGB on white, `[side, side, 3]` uint8. Raises `UnreadableImage`."""
     with _decoding(source, side, framing) as decoded:
         return _square(decoded.image, side, framing)
+
+
+def load_with_thumbnail(file: Path, side: int, framing: Framing) -> tuple[np.ndarray, np.ndarray, int]:
+    """`load_square`, the whole picture stretched to `[64, 64, 3]` whatever the framing, and its shorter side."""
+    with _decoding(file, side, framing) as decoded:
+        square, shorter_side = _square(decoded.image, side, framing), min(decoded.size)
+        if min(decoded.image.size) >= min(2 * THUMBNAIL_SIDE, shorter_side):
+            return square, decoded.thumbnail(), shorter_side
+    with _decoding(file, 2 * THUMBNAIL_SIDE, "stretch") as finer:
+        return square, finer.thumbnail(), shorter_side
 
 
 class Picture:

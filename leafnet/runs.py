@@ -143,7 +143,8 @@ class RunFolder:
             # Formats 1 and 2 did not record a parent.
             then = experiment_settings({"parent": config["parent"]} | self.read_config())
             now = experiment_settings(config)
-            changed = [key for key in then | now if then.get(key) != now.get(key)]
+            # A setting that came with a later release is no change while it is switched off.
+            changed = [key for key in then | now if then.get(key) != now.get(key) and (key in then or now[key])]
             if changes := listing((f"{key}: {then.get(key)} then, {now.get(key)} now" for key in changed), 3):
                 raise LeafnetError(f"{self.path} holds a run with another config ({changes}). Use a new --run_dir.")
 

@@ -85,7 +85,7 @@ def test_runs_that_share_the_cache_build_it_once(folder):
     assert len(folder) == 4
 
 
-@pytest.mark.parametrize("part", ["*.u8", "*.json", "*.npy"])
+@pytest.mark.parametrize("part", ["*.u8", "*.json", "*.npz"])
 def test_a_damaged_cache_is_rebuilt(folder, part):
     shades()
     next(Path("cache").rglob(part)).write_bytes(b"[[")

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, TiffImagePlugin
 
+from leafnet import Preprocessing
 from leafnet.data.synthetic import sample_leaves
-from leafnet.images import Preprocessing, UnreadableImage, load_square
+from leafnet.images import UnreadableImage, load_square
 
 LEAF = sample_leaves(1)[0].crop((20, 0, 200, 224))
 

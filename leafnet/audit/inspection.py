@@ -21,8 +21,8 @@ from leafnet.data.readers.collection import read_collection
 from leafnet.errors import LeafnetError
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.files import check_overwrite, write_json
-from leafnet.images import Preprocessing
 from leafnet.nn.devices import exact_float32, find_device
+from leafnet.preprocessing import Preprocessing
 from leafnet.progress import progress
 from leafnet.report.page import write_page
 from leafnet.report.pictures import thumbnail

@@ -1,7 +1,7 @@
 """Images decoded once, in parallel, into a uint8 file that is rebuilt when any of them changes.
 
-An entry is `<family>-<state>.json` (each file's stamp and hash), `<family>-<state>.npy` (their signatures) and,
-where the images fit, `<family>-<state>.u8`.
+An entry is `<family>-<state>.json` (each file's stamp, hash and leaves), `<family>-<state>.npz` (signatures and
+traits) and, where the images fit, `<family>-<state>.u8`.
 The family stands for the folder and the framing; the state for every file's path, size and times.
 """
 
@@ -12,22 +12,25 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 import xxhash
 from filelock import FileLock
 
-from leafnet.data.copies import MOST_COMPARED, SIGNATURE_WIDTH, first_copies, signature
+from leafnet.data.copies import MOST_COMPARED, SIGNATURE_WIDTH, signature
+from leafnet.data.store import Finding, ImageStore
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file, cache_folder, write_text
-from leafnet.images import Preprocessing, UnreadableImage, in_parallel
+from leafnet.images import UnreadableImage, in_parallel
+from leafnet.leaves.finder import FINDER_VERSION
+from leafnet.preprocessing import Preprocessing
 from leafnet.progress import progress
 
-DECODER_VERSION = 2
+DECODER_VERSION = 3
 MOST_LISTED = 50
 
 
@@ -44,66 +47,23 @@ class UnreadableFiles(LeafnetError):
         self.causes = causes
 
 
-@dataclass
-class ImageStore:
-    """A data set's images at their stored size: `pixels` if they are cached, else read from the files on demand.
-
-    `signatures` recognise a picture that was saved again. They are None past `MOST_COMPARED` images.
-    """
-
-    root: Path
-    paths: Sequence[str]
-    preprocessing: Preprocessing
-    hashes: list[str]
-    pixels: np.ndarray | None
-    signatures: np.ndarray | None
-
-    @cached_property
-    def pictures(self) -> list[str]:
-        """A key for each image that it shares with every copy of the same picture: the hash of the first."""
-        if self.signatures is None:
-            return self.hashes
-        # Identical files are compared once, and match even where they are too plain to have a signature.
-        row_of = {digest: row for row, digest in enumerate(self.hashes)}
-        distinct = list(row_of)
-        first = dict(zip(distinct, first_copies(self.signatures[list(row_of.values())]).tolist(), strict=True))
-        return [distinct[first[digest]] for digest in self.hashes]
-
-    def remapped(self) -> "ImageStore":
-        """The same store. What is read through it leaves this process's memory when it is dropped."""
-        if not isinstance(mapping := getattr(self.pixels, "base", None), np.memmap):
-            return self
-        return replace(
-            self, pixels=np.memmap(str(mapping.filename), np.uint8, "r", shape=mapping.shape).view(np.ndarray)
-        )
-
-    def read(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
-        """`[len(rows), stored_size, stored_size, 3]` uint8."""
-        if self.pixels is not None:
-            return self.pixels[np.asarray(rows)]
-        return np.stack([self._decode(self.root / self.paths[row]) for row in rows])
-
-    def _decode(self, file: Path) -> np.ndarray:
-        try:
-            return self.preprocessing.load_stored(file)
-        except UnreadableImage as error:
-            raise LeafnetError(f"{file} can no longer be read: {error}. Restore it and run again.") from error
-
-
 class Decoded(NamedTuple):
     digest: str
-    pixels: np.ndarray | None
+    finding: Finding
+    squares: np.ndarray | None
+    traits: np.ndarray
     signature: np.ndarray | None
 
 
 def hash_and_decode(file: Path, preprocessing: Preprocessing) -> Decoded | UnreadableImage:
     try:
-        pixels, thumbnail, source_side = preprocessing.load_with_thumbnail(file)
+        photo, thumbnail, source_side = preprocessing.prepare_with_thumbnail(file)
     except UnreadableImage as error:
         return error.with_traceback(None)
     with file.open("rb") as contents:
         digest = hashlib.file_digest(contents, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
-    return Decoded(digest, pixels, signature(thumbnail, source_side))
+    finding = Finding(len(photo.outlines), photo.is_empty, tuple(photo.problems))
+    return Decoded(digest, finding, photo.squares, photo.traits, signature(thumbnail, source_side))
 
 
 def open_store(
@@ -118,24 +78,29 @@ def open_store(
     missing = [path for path, stamp in zip(paths, stamps, strict=True) if stamp == path]
     if len(missing) > MOST_LISTED:  # The wrong folder, most likely. Decoding the rest would only delay saying so.
         raise UnreadableFiles(root, dict.fromkeys(missing, "No such file or directory"))
-    family = _digest([str(DECODER_VERSION), str(root.resolve()), str(side), preprocessing.framing])
+    framing = [str(side), preprocessing.framing]
+    if preprocessing.find_leaves:
+        framing += [str(preprocessing.image_size), str(FINDER_VERSION)]
+    family = _digest([str(DECODER_VERSION), str(root.resolve()), *framing])
     folder = cache_folder() / "images"
-    entry = _Entry(folder / f"{family}-{_digest(stamps)}", side)
-    size, limit = len(paths) * side * side * 3, limit_gb * 1e9
+    entry, limit = _Entry(folder / f"{family}-{_digest(stamps)}"), limit_gb * 1e9
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{family}.lock"):
-            rows, pixels, signatures = entry.load()
-            if not rows or (pixels is None and size <= limit):
+            store = entry.load(root, preprocessing)
+            # The number of leaves is known only once the images have been read.
+            size = (len(store.traits) if store else len(paths)) * side * side * 3
+            if store is None or (store.pixels is None and size <= limit):
                 keep_pixels = size <= limit and _make_room(folder, family, size, limit)
-                if not rows or keep_pixels:
-                    _build(entry, root, paths, stamps, preprocessing, keep_pixels, workers)
-                    rows, pixels, signatures = entry.load()
+                if store is None or keep_pixels:
+                    _build(entry, root, paths, stamps, preprocessing, limit if keep_pixels else 0, workers)
+                    store = entry.load(root, preprocessing)
             entry.manifest.touch()
     except OSError as error:
         raise LeafnetError(f"The image cache {folder} is unusable ({error}). Set LEAFNET_CACHE to another.") from error
-    hashes = [digest for _, digest in rows]
-    return ImageStore(root, paths, preprocessing, hashes, pixels if size <= limit else None, signatures)
+    assert store is not None
+    fits = store.pixels is not None and store.pixels.nbytes <= limit
+    return replace(store, paths=paths, pixels=store.pixels if fits else None)
 
 
 def _digest(texts: Sequence[str]) -> str:
@@ -152,27 +117,31 @@ def _stamp(root: Path, path: str) -> str:
 
 
 class _Entry:
-    def __init__(self, stem: Path, side: int = 0) -> None:
-        self.manifest, self.raw, self.side = stem.with_suffix(".json"), stem.with_suffix(".u8"), side
-        self.signatures = stem.with_suffix(".npy")
+    def __init__(self, stem: Path) -> None:
+        self.manifest, self.raw = stem.with_suffix(".json"), stem.with_suffix(".u8")
+        self.arrays = stem.with_suffix(".npz")
 
-    def load(self) -> tuple[list[tuple[str, str]], np.ndarray | None, np.ndarray | None]:
-        """Each image's stamp and hash, the pixels and the signatures. What is missing or damaged is not cached."""
+    def load(self, root: Path, preprocessing: Preprocessing) -> ImageStore | None:
+        """The store, with stamps in place of its paths. What is missing or damaged is not cached."""
         try:
-            rows = json.loads(self.manifest.read_bytes())
-            signatures = np.load(self.signatures) if len(rows) <= MOST_COMPARED else None
-        except (OSError, ValueError, EOFError):
-            return [], None, None
-        shape = (len(rows), self.side, self.side, 3)
-        if not self.raw.exists() or self.raw.stat().st_size != np.prod(shape):
-            return rows, None, signatures
-        return rows, np.memmap(self.raw, np.uint8, "r", shape=shape).view(np.ndarray), signatures
+            stamps, hashes, found = json.loads(self.manifest.read_bytes())
+            with np.load(self.arrays) as arrays:
+                traits, signatures = arrays["traits"], arrays.get("signatures")
+        except (OSError, ValueError, EOFError, BadZipFile):
+            return None
+        findings = [Finding(leaves, is_empty, tuple(problems)) for leaves, is_empty, problems in found]
+        shape, pixels = (len(traits), preprocessing.stored_size, preprocessing.stored_size, 3), None
+        if self.raw.exists() and self.raw.stat().st_size == np.prod(shape):
+            pixels = np.memmap(self.raw, np.uint8, "r", shape=shape).view(np.ndarray)
+        return ImageStore(
+            root, stamps, preprocessing, hashes, findings or [Finding()] * len(hashes), pixels, traits, signatures
+        )
 
     def delete(self) -> None:
         with suppress(OSError):  # Windows will not delete a file that another run has mapped.
             self.raw.unlink(missing_ok=True)
             self.manifest.unlink(missing_ok=True)
-            self.signatures.unlink(missing_ok=True)
+            self.arrays.unlink(missing_ok=True)
 
 
 def _entries(folder: Path, pattern: str = "*") -> list[Path]:
@@ -200,7 +169,7 @@ def _build(
     paths: Sequence[str],
     stamps: list[str],
     preprocessing: Preprocessing,
-    keep_pixels: bool,
+    pixel_limit: float,
     workers: int | None,
 ) -> None:
     folder, family = entry.manifest.parent, entry.manifest.name.split("-")[0]
@@ -208,37 +177,56 @@ def _build(
         abandoned.unlink()
     # Files that have not changed since this folder's last entry are copied from it, not decoded again.
     relatives = _entries(folder, f"{family}-*")
-    previous = _Entry(relatives[-1] if relatives else entry.manifest, entry.side)
-    old_rows, old_pixels, old_signatures = previous.load()
+    previous = _Entry(relatives[-1] if relatives else entry.manifest)
+    old = previous.load(root, preprocessing)
     signatures = np.zeros((len(paths), SIGNATURE_WIDTH), np.float16) if len(paths) <= MOST_COMPARED else None
-    lacks_parts = (keep_pixels and old_pixels is None) or (signatures is not None and old_signatures is None)
-    reusable = {} if lacks_parts else {stamp: row for row, (stamp, _) in enumerate(old_rows)}
+    reusable = {}
+    if old and (old.pixels is not None or not pixel_limit) and (old.signatures is not None or signatures is None):
+        reusable = {stamp: row for row, stamp in enumerate(old.paths)}
 
     def prepare(row: int) -> Decoded | UnreadableImage:
-        if (old := reusable.get(stamps[row])) is None:
+        if old is None or stamps[row] not in reusable:
             return hash_and_decode(root / paths[row], preprocessing)
-        return Decoded(
-            old_rows[old][1], *(None if part is None else part[old] for part in (old_pixels, old_signatures))
-        )
+        return _stored(old, reusable[stamps[row]])
 
-    hashes, failures = [], {}
+    hashes, findings, traits, failures = [], [], bytearray(), {}
     with ExitStack() as stack:
-        raw = stack.enter_context(atomic_file(entry.raw)) if keep_pixels else None
+        raw = stack.enter_context(atomic_file(entry.raw)) if pixel_limit else None
         results = progress(in_parallel(prepare, range(len(paths)), workers), "Reading images", len(paths))
         for row, decoded in enumerate(results):
             if isinstance(decoded, UnreadableImage):
                 failures[paths[row]] = str(decoded)
                 continue
             hashes.append(decoded.digest)
+            if preprocessing.find_leaves:
+                findings.append(decoded.finding)
+                traits += decoded.traits.tobytes()
             if signatures is not None:
                 signatures[row] = decoded.signature
-            if raw and decoded.pixels is not None:
-                raw.write(decoded.pixels.tobytes())
+            if raw and decoded.squares is not None:
+                raw.write(decoded.squares.tobytes())
+                if raw.tell() > pixel_limit:  # The sheets hold more leaves than fit, so they will be streamed.
+                    raw.truncate(0)
+                    raw = None
         if failures:
             raise UnreadableFiles(root, failures)
+    squares = sum(max(finding.leaves, 1) for finding in findings) or len(paths)
+    arrays: dict[str, Any] = {"traits": np.frombuffer(traits, np.float32).reshape(squares, preprocessing.trait_count)}
     if signatures is not None:
-        with atomic_file(entry.signatures) as file:
-            np.save(file, signatures)
-    write_text(entry.manifest, json.dumps(list(zip(stamps, hashes, strict=True))))
-    if previous.manifest != entry.manifest and {stamp.split("\0")[0] for stamp, _ in old_rows} <= set(paths):
+        arrays["signatures"] = signatures
+    with atomic_file(entry.arrays) as file:
+        np.savez(file, **arrays)
+    write_text(entry.manifest, json.dumps([stamps, hashes, findings]))
+    if old and previous.manifest != entry.manifest and {stamp.split("\0")[0] for stamp in old.paths} <= set(paths):
         previous.delete()
+
+
+def _stored(store: ImageStore, row: int) -> Decoded:
+    squares = slice(store.starts[row], store.starts[row] + store.counts[row])
+    return Decoded(
+        store.hashes[row],
+        store.findings[row],
+        None if store.pixels is None else store.pixels[squares],
+        store.traits[squares],
+        None if store.signatures is None else store.signatures[row],
+    )

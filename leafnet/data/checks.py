@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from leafnet.data.index import Index
+from leafnet.data.store import Finding
 from leafnet.errors import listing
 from leafnet.taxonomy import Taxonomy, loose_name
 
@@ -63,3 +64,21 @@ def split_warnings(index: Index, pictures: Sequence[str], splits: np.ndarray) ->
     if "test" in splits and (untested := classes - set(index.labels[splits == "test"].tolist())):
         warnings.append(f"{len(untested)} of {len(classes)} classes have no test image.")
     return warnings
+
+
+def leaf_warnings(index: Index, findings: Sequence[Finding]) -> list[str]:
+    """A sentence on each kind of fault that the leaf finder saw, with the photos that have it."""
+    empty, faulty = [], defaultdict(list)
+    for path, finding in zip(index.paths, findings, strict=True):
+        if finding.is_empty:
+            empty.append(path)
+            continue
+        for problem in finding.problems:
+            faulty[problem].append(path)
+    found = [f"In {len(paths):,} of the photos, {problem}: {listing(paths, 3)}." for problem, paths in faulty.items()]
+    if empty:
+        found.append(
+            f"No leaf was found in {len(empty):,} of the photos, so nothing is learnt from them: {listing(empty)}. "
+            "If they do show leaves, add --data.find_leaves false."
+        )
+    return found

@@ -12,18 +12,20 @@ import xxhash
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from leafnet.data.cache import ImageStore, open_store
-from leafnet.data.checks import label_warnings, overlap_warnings, split_warnings
+from leafnet.data.cache import open_store
+from leafnet.data.checks import label_warnings, leaf_warnings, overlap_warnings, split_warnings
 from leafnet.data.copies import MOST_COMPARED
 from leafnet.data.index import SPLITS, Index
 from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader, resident_pixels, training_loader
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.data.splits import make_splits, share_of
+from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError, listing
 from leafnet.files import as_written
-from leafnet.images import Framing, Preprocessing
+from leafnet.images import Framing
 from leafnet.nn.augment import Augmentation
+from leafnet.preprocessing import Preprocessing
 from leafnet.settings import to_plain
 from leafnet.taxonomy import Taxonomy
 
@@ -51,6 +53,9 @@ class LeafDataModule(LightningDataModule):
         cache_gb: The most that the image cache may hold. Larger data streams from its files.
         num_workers: Threads that decode images. By default, one for each core, up to 16.
         label_pattern: A regular expression that finds the class, or each of `levels`, in a file's name.
+        find_leaves: Cut out each leaf that lies on a plain ground, and give a photo the pooled answer of its leaves.
+        sitting_by: The column or folder level that names the day, season or camera. It takes the place of the group,
+            so that every score is on a sitting that the model has not seen.
 
     Example:
         data = LeafDataModule("photos", image_size=224, batch_size=16)
@@ -79,6 +84,8 @@ class LeafDataModule(LightningDataModule):
         cache_gb: float = 20.0,
         num_workers: int | None = None,
         label_pattern: str | None = None,
+        find_leaves: bool = False,
+        sitting_by: str | None = None,
     ) -> None:
         super().__init__()
         if batch_size < 1 or split_seed < 0:
@@ -90,9 +97,10 @@ class LeafDataModule(LightningDataModule):
         self.hparams.update(to_plain({**self.hparams, "root": self.root.resolve()}))
         if isinstance(augmentation, dict):  # As a checkpoint holds it.
             augmentation = Augmentation(**augmentation)
-        self.preprocessing = Preprocessing(image_size, framing, crop_share)
+        self.preprocessing = Preprocessing(image_size, framing, crop_share, find_leaves)
         self.batch_size, self.augmentation = batch_size, augmentation
-        self.levels, self.group_by, self.taxonomy_file = levels, group_by, taxonomy
+        self.levels, self.group_by, self.taxonomy_file = levels, sitting_by or group_by, taxonomy
+        self.sitting_by = sitting_by
         self.path_column, self.split_column, self.encoding = path_column, split_column, encoding
         self.test_share, self.val_share, self.split_seed = test_share, val_share, split_seed
         self.train_on_all, self.label_pattern = train_on_all, label_pattern
@@ -137,6 +145,9 @@ class LeafDataModule(LightningDataModule):
         return make_splits(self.index, self.store.pictures, quota, self.val_share, self.split_seed)
 
     def rows(self, split: str) -> np.ndarray:
+        """The images of a split. An empty page is scored, as a mistake, but nothing is learnt from it."""
+        if split == "train":
+            return np.flatnonzero((self.splits == split) & ~self.store.is_empty)
         return np.flatnonzero(self.splits == split)
 
     @cached_property
@@ -166,6 +177,7 @@ class LeafDataModule(LightningDataModule):
         """What should stand beside any score on this data."""
         index, pictures = self.index, self.store.pictures
         found = index.warnings + label_warnings(index, pictures) + split_warnings(index, pictures, self.splits)
+        found += leaf_warnings(index, self.store.findings)
         if self.store.signatures is None and not index.is_split:
             found.append(f"Past {MOST_COMPARED:,} images, only identical files are recognised as copies.")
         wants_test = not (index.is_split or self.train_on_all) and self.test_quota(index.labels).any()
@@ -179,14 +191,30 @@ class LeafDataModule(LightningDataModule):
         origin = "every image" if self.train_on_all else origin
         side = self.preprocessing.stored_size
         storage = "streamed from the files" if self.store.pixels is None else f"cached at {side} px"
-        return (
-            f"Data: {self.index.root} ({self.index.layout})\n"
-            f"  {len(self.index):,} images, {storage}; {self.taxonomy.summary()}\n  {counts} ({origin})"
-        )
+        lines = [
+            f"Data: {self.index.root} ({self.index.layout})",
+            f"{len(self.index):,} images, {storage}; {self.taxonomy.summary()}",
+            f"{counts} ({origin})",
+        ]
+        if leaves := self.summary().get("leaves"):
+            lines.append("{found:,} leaves found in {photos:,} photos; {whole:,} photos used whole".format(**leaves))
+        return "\n  ".join(lines)
 
     def summary(self) -> dict[str, Any]:
         """The `data` entry of results.json."""
-        return {"root": str(self.index.root.resolve()), "images": len(self.index)}
+        summary: dict[str, Any] = {"root": str(self.index.root.resolve()), "images": len(self.index)}
+        if self.preprocessing.find_leaves:
+            counts, empty = [finding.leaves for finding in self.store.findings], int(self.store.is_empty.sum())
+            photos = len(counts) - counts.count(0)
+            summary["leaves"] = {
+                "found": sum(counts),
+                "photos": photos,
+                "whole": counts.count(0) - empty,
+                "empty": empty,
+            }
+        if self.sitting_by:
+            summary["sittings"] = len(set(self.index.groups))
+        return summary
 
     def split_table(self) -> list[dict[str, Any]]:
         """The rows of split.csv."""

@@ -3,31 +3,41 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from leafnet.data.cache import ImageStore
 from leafnet.data.index import Index
+from leafnet.data.store import ImageStore
 from leafnet.distributed import process_rank, world_size
 from leafnet.errors import LeafnetError
 from leafnet.images import in_parallel
 from leafnet.nn.augment import Augmentation, warp
 
 
+class Squares(NamedTuple):
+    """Every leaf of a batch's photos, in order: `counts` says how many of the `images` and `traits` each photo has."""
+
+    images: Tensor
+    traits: Tensor
+    counts: np.ndarray
+
+
 @dataclass
 class Batch:
     """`[batch, 3, size, size]` images, their labels, and their indices in the loader's `dataset`.
 
-    It unpacks as `images, labels = batch`.
+    It unpacks as `images, labels = batch`. Where a photo holds several leaves, `images` has one of them: a random one
+    in training, and otherwise the first, with all of them in `squares`.
     """
 
     images: Tensor
     labels: Tensor
     indices: np.ndarray
+    squares: Squares | None = None
 
     def __getitem__(self, item: Any) -> Any:
         return (self.images, self.labels)[item]
@@ -66,12 +76,12 @@ class LeafDataset(Dataset[tuple[Tensor, int]]):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        pixels = self.preprocessing.centre(self.store.read([self.rows[index]])[0])
+        pixels = self.preprocessing.centre(self.store.read([self.store.starts[self.rows[index]]])[0])
         return torch.from_numpy(pixels).permute(2, 0, 1), int(self.index.labels[index])
 
-    def stored_batches(self, indices: np.ndarray, sizes: Sequence[int]) -> Iterator[Tensor]:
+    def stored_batches(self, squares: np.ndarray, sizes: Sequence[int]) -> Iterator[Tensor]:
         """`[size, stored_size, stored_size, 3]` uint8 on the device, for each of `sizes`."""
-        rows = torch.from_numpy(self.rows[indices])
+        rows = torch.from_numpy(squares)
         if self.resident is not None:
             for batch in rows.to(self.device).split(sizes):
                 yield self.resident[batch]
@@ -99,12 +109,13 @@ class TrainingSampler(DistributedSampler[int]):
         self.num_samples = self.total_size // self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
-        """Also draws this epoch's `transforms`. A loop that never calls `set_epoch` gets the next epoch each time."""
+        """Also draws this epoch's `transforms` and `leaf_draws`. Without `set_epoch`, each call is the next epoch."""
         random = np.random.default_rng([self.seed, self.epoch])
         self.epoch += 1
         own_share = slice(self.rank, None, self.num_replicas)
         order = np.resize(random.permutation(self.count), self.total_size)
         self.transforms = self.augmentation.draw(self.total_size, random)[own_share]
+        self.leaf_draws = random.random(self.total_size)[own_share]  # Which of a sheet's leaves is seen.
         return iter(order[own_share].tolist())
 
 
@@ -124,17 +135,21 @@ class LeafLoader(DataLoader[Any]):
         indices, sizes = np.concatenate(batches), [len(batch) for batch in batches]
         # Everything that an epoch needs from the host goes to the device here, so that no step waits for a copy.
         labels = torch.from_numpy(dataset.index.labels[indices]).to(dataset.device).split(sizes)
-        transforms = None
+        store, rows = dataset.store, dataset.rows[indices]
+        size, margin = dataset.preprocessing.image_size, dataset.preprocessing.margin
         if isinstance(self.sampler, TrainingSampler):
             transforms = self.sampler.transforms.to(dataset.device).split(sizes)
-        size, margin = dataset.preprocessing.image_size, dataset.preprocessing.margin
-        for step, stored in enumerate(dataset.stored_batches(indices, sizes)):
-            images = stored.permute(0, 3, 1, 2)
-            if transforms:
-                images = warp(images, transforms[step], size)
-            else:
-                images = images[:, :, margin : margin + size, margin : margin + size]
-            yield Batch(images, labels[step], batches[step])
+            squares = store.starts[rows] + (self.sampler.leaf_draws * store.counts[rows]).astype(np.int64)
+            for step, stored in enumerate(dataset.stored_batches(squares, sizes)):
+                yield Batch(warp(stored.permute(0, 3, 1, 2), transforms[step], size), labels[step], batches[step])
+            return
+        squares, counts = store.squares_of(rows), [store.counts[dataset.rows[batch]] for batch in batches]
+        sizes = [int(each.sum()) for each in counts]
+        traits = torch.from_numpy(store.traits[squares]).to(dataset.device).split(sizes)
+        for step, stored in enumerate(dataset.stored_batches(squares, sizes)):
+            images = stored.permute(0, 3, 1, 2)[:, :, margin : margin + size, margin : margin + size]
+            firsts = images if len(images) == len(counts[step]) else images[np.cumsum(counts[step]) - counts[step]]
+            yield Batch(firsts, labels[step], batches[step], Squares(images, traits[step], counts[step]))
 
 
 def training_loader(dataset: LeafDataset, batch_size: int, augmentation: Augmentation, seed: int) -> LeafLoader:

@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 from leafnet.card import ModelCard
 from leafnet.data.datamodule import LeafDataModule
 from leafnet.errors import LeafnetError
-from leafnet.images import Preprocessing
+from leafnet.preprocessing import Preprocessing
 from leafnet.taxonomy import Taxonomy
 
 

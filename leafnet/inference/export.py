@@ -12,9 +12,9 @@ import torch
 from leafnet.data.synthetic import sample_leaves
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file, check_overwrite
-from leafnet.images import Preprocessing
 from leafnet.inference.engines import CARD_PROPERTY, OnnxEngine, Outputs, is_exported, model_file
 from leafnet.inference.torch_engine import TorchEngine
+from leafnet.preprocessing import Preprocessing
 
 TOLERANCE = 2e-3
 STEPS_PROPERTY = "preprocessing"

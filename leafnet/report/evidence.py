@@ -8,7 +8,7 @@ from PIL import Image
 
 from leafnet.checkpoint import Network
 from leafnet.fewshot.network import PrototypeNetwork, pool_stage
-from leafnet.images import Preprocessing
+from leafnet.preprocessing import Preprocessing
 from leafnet.report.pictures import SIDE, thumbnail
 
 

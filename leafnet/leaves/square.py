@@ -1,0 +1,73 @@
+"""A leaf as the network sees it: upright, alone on a neutral ground, and at a standard brightness."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from leafnet.leaves.finder import Leaf, Sheet
+from leafnet.leaves.shape import as_points, filled, midrib_angle, normalised
+
+FILL_SHARE = 0.94
+GROUND, NEARLY_WHITE = 235, 225
+STANDARD_BRIGHTNESS = 0.35
+
+
+class Cut(NamedTuple):
+    """One leaf, cut out.
+
+    Attributes:
+        pixels: `[side + 2 * margin, side + 2 * margin, 3]` uint8.
+        mask: `[side, side]` uint8, 255 on the leaf.
+        points: The `normalised` outline, and `angle` the direction of its midrib.
+        colour: The leaf's median RGB as it was photographed, and `ground` that of the ground just around it.
+    """
+
+    pixels: np.ndarray
+    mask: np.ndarray
+    points: np.ndarray
+    angle: float
+    colour: np.ndarray
+    ground: np.ndarray
+
+
+def cut_square(sheet: Sheet, leaf: Leaf, side: int, margin: int = 0) -> Cut:
+    """The leaf fills the central `side` pixels, tip up, and is read from as fine a decoding as that needs."""
+    points = normalised(leaf.outline)
+    angle = midrib_angle(points)
+    turn = np.exp(-1j * (angle + np.pi / 2))
+    turned, whole = as_points(leaf.outline) * turn, side + 2 * margin
+    centre = complex(turned.real.min() + turned.real.max(), turned.imag.min() + turned.imag.max()) / 2
+    scale = side * FILL_SHARE / max(np.ptp(turned.real), np.ptp(turned.imag), 1)
+    # A point p of the sheet lands on `turn * scale * p + shift`, where whole numbers are the centres of pixels.
+    shift = (whole - 1) / 2 * (1 + 1j) - centre * scale
+    mask = filled(turned * scale + shift, whole)
+    pixels = _warp(sheet, leaf, turn * scale, shift, whole)
+
+    colour = _median(pixels[mask > 127], sheet)
+    near, far = (cv2.dilate(mask, np.ones((width, width), np.uint8)) > 0 for width in (7, 13))
+    ground = _median(pixels[far & ~near], sheet)
+    brightness = np.clip(colour.mean(), 1, 254) / 255
+    gamma = np.clip(np.log(STANDARD_BRIGHTNESS) / np.log(brightness), 0.4, 2)
+    levelled = cv2.LUT(pixels, np.rint(255 * np.linspace(0, 1, 256) ** gamma).astype(np.uint8))
+    backdrop = np.full_like(pixels, 0 if colour.mean() > NEARLY_WHITE else GROUND)
+    share = mask.astype(np.float32) / 255
+    inner = slice(margin, margin + side)
+    return Cut(cv2.blendLinear(levelled, backdrop, share, 1 - share), mask[inner, inner], points, angle, colour, ground)
+
+
+def _warp(sheet: Sheet, leaf: Leaf, factor: complex, shift: complex, side: int) -> np.ndarray:
+    left, top, right, bottom = leaf.box
+    reach = 8 / abs(factor)
+    region, covered = sheet.picture.region(abs(factor), (left - reach, top - reach, right + reach, bottom + reach))
+    step = (covered[2] - covered[0]) / region.shape[1]
+    if (shrink := 1.5 * abs(factor) * step) < 1:  # A warp alone would alias.
+        region, step = cv2.resize(region, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA), step / shrink
+    origin = factor * complex(covered[0] + step / 2, covered[1] + step / 2) + shift
+    linear = factor * step
+    matrix = np.array([[linear.real, -linear.imag, origin.real], [linear.imag, linear.real, origin.imag]])
+    return cv2.warpAffine(region, matrix, (side, side), borderValue=sheet.ground)
+
+
+def _median(colours: np.ndarray, sheet: Sheet) -> np.ndarray:
+    return np.median(colours[::3], axis=0) if len(colours) else np.array(sheet.ground, float)

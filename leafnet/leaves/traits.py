@@ -1,0 +1,30 @@
+"""The numbers that go with each square. Saved models depend on their layout and meaning, so neither may change."""
+
+import cv2
+import numpy as np
+
+from leafnet.leaves.shape import FORM_WIDTH, MARGIN_WIDTH, form_descriptor, margin_descriptor
+from leafnet.leaves.square import Cut
+
+COVERAGE_SIDE = 28
+
+IS_LEAF = slice(0, 1)  # 0 for a photo that is used whole, whose other traits are 0 too.
+LIGHT = slice(IS_LEAF.stop, IS_LEAF.stop + 6)  # The CIELAB colours of the ground and of the leaf.
+MARGIN = slice(LIGHT.stop, LIGHT.stop + MARGIN_WIDTH)
+FORM = slice(MARGIN.stop, MARGIN.stop + FORM_WIDTH)
+COVERAGE = slice(FORM.stop, FORM.stop + COVERAGE_SIDE**2)  # How much of each cell of the square is leaf, row by row.
+TRAIT_COUNT = COVERAGE.stop
+
+
+def traits_of(cut: Cut | None) -> np.ndarray:
+    """`[TRAIT_COUNT]` float32."""
+    traits = np.zeros(TRAIT_COUNT, np.float32)
+    if cut is None:
+        return traits
+    traits[IS_LEAF] = 1
+    colours = np.array([[cut.ground, cut.colour]], np.float32) / 255
+    traits[LIGHT] = cv2.cvtColor(colours, cv2.COLOR_RGB2Lab).ravel()
+    traits[MARGIN] = margin_descriptor(cut.points)
+    traits[FORM] = form_descriptor(cut.points, cut.angle)
+    traits[COVERAGE] = cv2.resize(cut.mask, (COVERAGE_SIDE, COVERAGE_SIDE), interpolation=cv2.INTER_AREA).ravel() / 255
+    return traits
