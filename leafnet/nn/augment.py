@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from torchvision.transforms.v2.functional import rgb_to_grayscale
+
+from leafnet.errors import LeafnetError
 
 
 @dataclass
@@ -18,6 +22,9 @@ class Augmentation:
         translation: Up to this share of the side, along each axis.
         scale: The least and greatest zoom.
         shear: Up to this many degrees either way, along the horizontal.
+        interpolation: `bicubic` keeps fine teeth and veins as sharp as they are in scoring. By default, bilinear.
+        fill: `edge` repeats the picture's edge where a transform uncovers the frame. By default, that is black.
+        color_jitter: Brightness, contrast and saturation each change by up to this share.
 
     >>> Augmentation(rotation=10, scale=(0.8, 1.2)).draw(4, np.random.default_rng(0)).shape
     torch.Size([4, 2, 3])
@@ -28,6 +35,15 @@ class Augmentation:
     translation: float = 0.0
     scale: tuple[float, float] = (1.0, 1.0)
     shear: float = 0.0
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    fill: Literal["black", "edge"] | None = None
+    color_jitter: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.interpolation not in (None, "bilinear", "bicubic") or self.fill not in (None, "black", "edge"):
+            raise LeafnetError("The augmentation's interpolation is bilinear or bicubic, and its fill black or edge.")
+        if not 0 <= (self.color_jitter or 0) <= 1:
+            raise LeafnetError(f"color_jitter is {self.color_jitter}; it must be from 0 to 1.")
 
     def draw(self, count: int, random: np.random.Generator) -> Tensor:
         """`[count, 2, 3]` maps from a point of the output to the point of the input that it shows, both in -1..1."""
@@ -42,9 +58,27 @@ class Augmentation:
         linear = np.moveaxis(entries, -1, 0)
         return torch.from_numpy(np.concatenate([linear, -linear @ shift], axis=2).astype(np.float32))
 
+    def draw_colors(self, count: int, random: np.random.Generator) -> Tensor:
+        """`[count, 3]` factors of brightness, contrast and saturation."""
+        jitter = self.color_jitter or 0
+        return torch.from_numpy(random.uniform(1 - jitter, 1 + jitter, (count, 3)).astype(np.float32))
 
-def warp(images: Tensor, maps: Tensor, size: int) -> Tensor:
-    """Apply each image's map and take the central `size` pixels, in one resampling. What lies outside is black.
+    def apply(self, images: Tensor, maps: Tensor, colors: Tensor, size: int) -> Tensor:
+        """`[batch, 3, side, side]` uint8 to `[batch, 3, size, size]` floats from 0 to 1, by the draws for each image."""
+        warped = warp(images, maps, size, self.interpolation or "bilinear", self.fill or "black")
+        return jitter_colors(warped, colors) if self.color_jitter else warped
+
+
+def jitter_colors(images: Tensor, factors: Tensor) -> Tensor:
+    """torchvision's brightness, contrast and saturation, in that order, with `[batch, 3]` factors: its own for each image."""
+    brightness, contrast, saturation = factors[:, :, None, None].split(1, dim=1)
+    images = (images * brightness).clamp_(0, 1)
+    images = rgb_to_grayscale(images).mean(dim=(2, 3), keepdim=True).lerp(images, contrast).clamp_(0, 1)
+    return rgb_to_grayscale(images).lerp(images, saturation).clamp_(0, 1)
+
+
+def warp(images: Tensor, maps: Tensor, size: int, interpolation: str = "bilinear", fill: str = "black") -> Tensor:
+    """Apply each image's map and take the central `size` pixels, in one resampling.
 
     `images` is `[batch, 3, side, side]` uint8, and the result `[batch, 3, size, size]` floats from 0 to 1.
     """
@@ -55,7 +89,12 @@ def warp(images: Tensor, maps: Tensor, size: int) -> Tensor:
         # Built as two planes: with x and y as the last axis, the sums would not vectorise.
         grid = (across * steps + (down * steps[:, None] + origin)).permute(0, 2, 3, 1)
         planes = images.to(torch.float32, memory_format=torch.contiguous_format)
-        return torch.nn.functional.grid_sample(planes, grid, align_corners=False).div_(255)
+        padding = "border" if fill == "edge" else "zeros"
+        if images.device.type == "mps" and (interpolation, padding) != ("bilinear", "zeros"):
+            planes, grid = planes.cpu(), grid.cpu()  # Not every supported torch has these modes for Apple GPUs.
+        warped = torch.nn.functional.grid_sample(planes, grid, interpolation, padding, align_corners=False).div_(255)
+        # A cubic overshoots at a sharp edge.
+        return (warped.clamp_(0, 1) if interpolation == "bicubic" else warped).to(images.device)
 
 
 def relight(images: Tensor, seeds: Sequence[int]) -> Tensor:

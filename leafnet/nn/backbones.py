@@ -141,13 +141,24 @@ class Backbone(nn.Module):
             self._trial_run()
         return probe.found
 
-    def forward(self, images: Tensor) -> Tensor:
-        """`[batch, width]`: what the network's own classifier would have been given."""
-        return self.body(self.normalise(images))
+    def forward(self, images: Tensor, stages: int = 1) -> Tensor:
+        """`[batch, width]`: what the network's own classifier would have been given.
 
-    def measure_width(self) -> int:
+        With more `stages`, up to 4, the means of the earlier stages' maps come first, where timm gives such maps.
+        """
+        return self._features(self.normalise(images), stages)
+
+    def _features(self, normalised: Tensor, stages: int) -> Tensor:
+        body: Any = self.body
+        if stages == 1 or not hasattr(body, "forward_intermediates"):
+            return body(normalised)
+        last, maps = body.forward_intermediates(normalised, indices=self._stage_indices[-stages:])
+        means = [stage.mean(dim=(2, 3)) for stage in maps[:-1]]
+        return torch.cat([*means, body.forward_head(last, pre_logits=True)], dim=1)
+
+    def measure_width(self, stages: int = 1) -> int:
         """The feature width, found by running: timm's `num_features` is not always it."""
-        features = self._trial_run()
+        features = self._trial_run(stages)
         if not isinstance(features, Tensor) or features.ndim != 2:
             found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise LeafnetError(
@@ -155,10 +166,10 @@ class Backbone(nn.Module):
             )
         return features.shape[1]
 
-    def _trial_run(self) -> Tensor:
+    def _trial_run(self, stages: int = 1) -> Tensor:
         try:
             with evaluation_mode(self):
-                return self.body(self.mean.new_zeros(1, 3, self.image_size, self.image_size))
+                return self._features(self.mean.new_zeros(1, 3, self.image_size, self.image_size), stages)
         except (RuntimeError, AssertionError) as error:
             self.check_whole_patches()  # If that is the cause, its message names the sizes that work.
             raise self._wrong_size(error) from error
@@ -168,10 +179,7 @@ class Backbone(nn.Module):
         body: Any = self.body
         if not hasattr(body, "forward_intermediates"):
             return [self(images)[:, :, None, None]], []
-        depth = len(body.feature_info)
-        # A convolutional network lists its stages; a plain transformer lists every block.
-        chosen = [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)] if depth >= 8 else list(range(depth))[-4:]
-        options: dict[str, Any] = {"indices": chosen, "intermediates_only": True}
+        options: dict[str, Any] = {"indices": self._stage_indices, "intermediates_only": True}
         normalised = self.normalise(images)
         if not self._has_class_token:
             return body.forward_intermediates(normalised, **options), []
@@ -179,8 +187,15 @@ class Backbone(nn.Module):
             found: Any = body.forward_intermediates(normalised, norm=True, return_prefix_tokens=True, **options)
             return [patches for patches, _ in found], [prefix[:, 0] for _, prefix in found]
         # timm gives only the last class token of CaiT, XCiT and their like, most of which add it in the last blocks.
-        last, maps = body.forward_intermediates(normalised, indices=chosen)
+        last, maps = body.forward_intermediates(normalised, indices=self._stage_indices)
         return maps, [body.forward_head(last, pre_logits=True)]
+
+    @property
+    def _stage_indices(self) -> list[int]:
+        """A convolutional network lists its stages; a plain transformer lists every block."""
+        body: Any = self.body
+        depth = len(body.feature_info)
+        return [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)] if depth >= 8 else list(range(depth))[-4:]
 
     @cached_property
     def _has_class_token(self) -> bool:

@@ -10,12 +10,28 @@ from leafnet.nn.prototypes import PrototypeBank
 
 
 class LinearNetwork(nn.Module):
-    """A backbone and a linear classifier, which map images to `(logits, features)`. The bank follows the features."""
+    """A backbone and a linear classifier, which map images to `(logits, features)`. The bank follows the features.
 
-    def __init__(self, classes: int, backbone: BackboneSource, image_size: int, width: int | None = None) -> None:
+    Args:
+        classes: The number of classes.
+        backbone: What `Backbone` takes as its name.
+        image_size: The side of the input.
+        width: The width of the features. By default it is measured.
+        stages: Join the pooled outputs of this many of the backbone's last stages, and standardise each channel.
+            Earlier stages keep the texture and the margin, which the last has learnt to ignore. By default the
+            features are the backbone's own.
+
+    >>> LinearNetwork(classes=5, backbone="resnet18", image_size=64, stages=3).width  # 128 + 256 + 512
+    896
+    """
+
+    def __init__(
+        self, classes: int, backbone: BackboneSource, image_size: int, width: int | None = None, stages: int | None = None
+    ) -> None:
         super().__init__()
-        self.backbone = Backbone(backbone, image_size)
-        self.width = width or self.backbone.measure_width()
+        self.backbone, self.stages = Backbone(backbone, image_size), stages
+        self.width = width or self.backbone.measure_width(stages or 1)
+        self.norm = FeatureNorm(self.width, affine=False) if stages else nn.Identity()
         self.classifier = nn.Linear(self.width, classes)
         self.bank = PrototypeBank(classes, self.width)
 
@@ -25,8 +41,18 @@ class LinearNetwork(nn.Module):
 
     def spec(self) -> dict[str, Any]:
         backbone = self.backbone
-        return {"kind": "linear", "backbone": backbone.spec, "image_size": backbone.image_size, "width": self.width}
+        spec = {"kind": "linear", "backbone": backbone.spec, "image_size": backbone.image_size, "width": self.width}
+        return spec | {"stages": self.stages} if self.stages else spec
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.backbone(images)
+        features = self.norm(self.backbone(images, self.stages or 1))
         return self.classifier(features), features
+
+
+class FeatureNorm(nn.BatchNorm1d):
+    """BatchNorm that takes a training batch of one image too, by its running statistics."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.training and features.shape[0] == 1:
+            return nn.functional.batch_norm(features, self.running_mean, self.running_var, eps=self.eps)
+        return super().forward(features)

@@ -64,6 +64,9 @@ class LeafClassifier(LightningModule):
         backbone_options: Arguments for `timm.create_model`, such as `drop_path_rate`; and the input's `mean` and `std`.
         layer_decay: Each of the backbone's layers learns at this share of the next one's rate. Biases and
             normalisation layers then have no weight decay.
+        stages: The classifier reads this many of the backbone's last stages, joined and standardised, instead of the
+            backbone's own features.
+        head_init: `prototypes` starts the classifier from the whitened class means, instead of at random.
 
     Example:
         model = LeafClassifier("resnet18.tv_in1k", criterion=PELLoss(), optimizer=partial(torch.optim.AdamW, lr=1e-4))
@@ -92,6 +95,8 @@ class LeafClassifier(LightningModule):
         cuda_graphs: bool = False,
         backbone_options: dict[str, Any] | None = None,
         layer_decay: float | None = None,
+        stages: Literal[1, 2, 3, 4] | None = None,
+        head_init: Literal["prototypes"] | None = None,
     ) -> None:
         super().__init__()
         check_backbone_name(name_of(backbone))
@@ -101,6 +106,8 @@ class LeafClassifier(LightningModule):
             backbone = transfer.earlier_backbone_name(weights) or backbone
         if not 0 <= bank_old_weight <= 1:
             raise LeafnetError(f"bank_old_weight is {bank_old_weight}; it must be from 0 to 1.")
+        if stages not in (None, 1, 2, 3, 4) or head_init not in (None, "prototypes"):
+            raise LeafnetError(f"stages ({stages}) must be from 1 to 4, and head_init ({head_init}) 'prototypes'; or None.")
         # `load_from_checkpoint` passes the plain values that are saved below, and these calls make objects of them.
         self.criterion = restoring.criterion_from(nn.CrossEntropyLoss() if criterion is None else criterion)
         self.optimization = Optimization(optimizer, scheduler, scheduler_interval, layer_decay)
@@ -118,12 +125,14 @@ class LeafClassifier(LightningModule):
             "compile": compile,
             "cuda_graphs": cuda_graphs,
             "backbone_options": backbone_options,
+            "stages": stages,
+            "head_init": head_init,
         }
         self.save_hyperparameters(to_plain(settings), logger=False)
         if frozen:
             refuse_ignored_options(self.hparams)
-            if layer_decay is not None:
-                raise LeafnetError("A frozen recipe takes no gradient step, so it would ignore --model.layer_decay.")
+            if ignored := [f"--model.{name}" for name in ("layer_decay", "stages", "head_init") if settings[name]]:
+                raise LeafnetError(f"A frozen recipe takes no gradient step, so it would ignore {listing(ignored)}.")
         self.lr: float | None = None  # Lightning's Tuner sets it. It then takes the place of the optimiser's rate.
         self.card: ModelCard | None = None
         self.evaluation: Evaluation | None = None
@@ -191,7 +200,7 @@ class LeafClassifier(LightningModule):
         source = earlier.architecture if earlier else self.hparams["backbone"]
         backbone: Any = self._own_backbone or resolve(source, self.hparams["backbone_options"])
         size = data.preprocessing.image_size
-        linear = {"kind": "linear", "backbone": backbone, "image_size": size}
+        linear = {"kind": "linear", "backbone": backbone, "image_size": size, "stages": self.hparams["stages"]}
         spec = self.frozen.network_spec(backbone, size) if self.frozen else linear
         self._make_network(ModelCard(data.taxonomy, data.preprocessing, spec))
         try:

@@ -1,6 +1,7 @@
 """What a LeafClassifier adds to every fit. None of these holds state that a checkpoint would need."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -9,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
 from leafnet.data.selection import Shard
 from leafnet.errors import LeafnetError
 from leafnet.nn.devices import evaluation_mode, exact_float32
+from leafnet.nn.discriminant import Discriminant
 from leafnet.progress import progress
 from leafnet.runs import flatten
 from leafnet.settings import class_path, to_plain
@@ -28,6 +31,9 @@ from leafnet.training.support import accumulation_warnings, callbacks_of, refuse
 
 if TYPE_CHECKING:
     from leafnet.training.module import LeafClassifier
+
+
+NORM_BATCHES = 10
 
 
 class ModelCallback(Callback):
@@ -87,14 +93,30 @@ class StartTraining(ModelCallback):
 
 
 def start_bank(model: "LeafClassifier") -> None:
-    """Start an empty bank from the network's class means over the training images."""
+    """Start an empty bank from the network's class means over the training images; and the head, if it was asked for."""
     if model.bank.prototypes.any():
         return
-    with evaluation_mode(model.network), exact_float32(model.device):
-        model.bank.initialise(_features(model, model.data_source().prototype_dataloader()))
+    network: Any = model.network
+    starts_head = model.hparams["head_init"] == "prototypes"
+    discriminant = Discriminant(len(model.taxonomy), network.width, model.device) if starts_head else None
+    with exact_float32(model.device):
+        if starts_head or network.stages:
+            _measure_batch_norms(model)
+        with evaluation_mode(network):
+            model.bank.initialise(_features(model, model.data_source().prototype_dataloader(), discriminant))
+    if discriminant:
+        discriminant.write_to(network.classifier)
 
 
-def _features(model: "LeafClassifier", loader: Any) -> Iterator[tuple[Tensor, Tensor]]:
+def _measure_batch_norms(model: "LeafClassifier") -> None:
+    """Training normalises by the statistics of these images. The prototypes must too, or they would be of other features."""
+    data = given_data(model.trainer)
+    loader = data.train_dataloader() if isinstance(data, LightningDataModule) else data
+    batches = itertools.islice(loader, NORM_BATCHES)
+    update_bn((model.trainer.strategy.batch_to_device(batch)[0] for batch in batches), model.network)
+
+
+def _features(model: "LeafClassifier", loader: Any, discriminant: Discriminant | None) -> Iterator[tuple[Tensor, Tensor]]:
     shard = Shard(loader)
     for step, batch in enumerate(progress(loader, "Starting the prototypes", unit="batch")):
         images, labels = model.trainer.strategy.batch_to_device(batch)[:2]
@@ -102,7 +124,10 @@ def _features(model: "LeafClassifier", loader: Any) -> Iterator[tuple[Tensor, Te
             raise LeafnetError("Images must be uint8, or floats from 0 to 1. The network normalises them itself.")
         # A shuffled loader that is not distributed gives each process its own order, so each takes all of it.
         rows = shard.take(batch)[0] if shard.is_distributed else slice(None)
-        yield model.network(images)[1][rows], labels[rows]
+        features = model.network(images)[1][rows]
+        if discriminant:
+            discriminant.add(features, labels[rows])
+        yield features, labels[rows]
 
 
 class Seeding(ModelCallback):

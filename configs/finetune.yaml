@@ -1,0 +1,23 @@
+# Fine-tuning as it is done today, with any criterion: AdamW, warm-up and cosine, and a head started from prototypes
+model:
+  backbone: convnext_tiny.fb_in22k
+  stages: 3
+  head_init: prototypes
+  layer_decay: 0.85
+  criterion:
+    class_path: torch.nn.CrossEntropyLoss
+    init_args: {label_smoothing: 0.1}
+  optimizer:
+    class_path: torch.optim.AdamW
+    init_args: {lr: 0.001, weight_decay: 0.05}
+  scheduler:
+    class_path: leafnet.nn.schedules.WarmupCosine
+  scheduler_interval: step
+data:
+  init_args:
+    image_size: 224
+    batch_size: 32
+    augmentation:
+      {rotation: 15, translation: 0.05, scale: [0.85, 1.15], interpolation: bicubic, fill: edge, color_jitter: 0.1}
+trainer:
+  max_epochs: 30
