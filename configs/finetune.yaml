@@ -17,6 +17,7 @@ data:
   init_args:
     image_size: 224
     batch_size: 32
+    val_share: auto
     augmentation:
       {rotation: 15, translation: 0.05, scale: [0.85, 1.15], interpolation: bicubic, fill: edge, color_jitter: 0.1}
 trainer:

@@ -1,17 +1,19 @@
 """The LightningDataModule for class folders and tables, and the base of every benchmark."""
 
 import copy
+import re
 import warnings
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import xxhash
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
+from torch import Tensor, nn
 
+from leafnet.calibration import MIN_IMAGES
 from leafnet.data.cache import open_store
 from leafnet.data.checks import label_warnings, leaf_warnings, overlap_warnings, split_warnings
 from leafnet.data.copies import MOST_COMPARED
@@ -19,7 +21,7 @@ from leafnet.data.index import SPLITS, Index
 from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader, resident_pixels, training_loader
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
-from leafnet.data.splits import make_splits, share_of
+from leafnet.data.splits import hold_out, make_splits, share_of, units
 from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError, listing
 from leafnet.files import as_written
@@ -48,6 +50,7 @@ class LeafDataModule(LightningDataModule):
         encoding: The text encoding of the tables.
         test_share: The share of each class held out for testing, where the data gives no split.
         val_share: The share of the training images held out for validation, where the data gives no val split.
+            `auto` holds out a tenth of each class, rounded down, if that is enough to calibrate on.
         split_seed: The seed of those two draws. It is apart from the run's seed, so that runs share a test set.
         train_on_all: Train on every image, whatever its split: for the final model, once a recipe has been scored.
         cache_gb: The most that the image cache may hold. Larger data streams from its files.
@@ -56,6 +59,10 @@ class LeafDataModule(LightningDataModule):
         find_leaves: Cut out each leaf that lies on a plain ground, and give a photo the pooled answer of its leaves.
         sitting_by: The column or folder level that names the day, season or camera. It takes the place of the group,
             so that every score is on a sitting that the model has not seen.
+        class_balance: How far training draws rare classes more often: 0 sees each image once an epoch, and 1 draws
+            every class equally often.
+        transform: A torchvision transform or a list of them, applied to each training image after `augmentation`. It
+            gets and returns `[3, image_size, image_size]` floats from 0 to 1, which are not normalised.
 
     Example:
         data = LeafDataModule("photos", image_size=224, batch_size=16)
@@ -78,7 +85,7 @@ class LeafDataModule(LightningDataModule):
         split_column: str | None = None,
         encoding: str = "utf-8-sig",
         test_share: float = 0.2,
-        val_share: float = 0.0,
+        val_share: float | Literal["auto"] = 0.0,
         split_seed: int = 0,
         train_on_all: bool = False,
         cache_gb: float = 20.0,
@@ -86,15 +93,20 @@ class LeafDataModule(LightningDataModule):
         label_pattern: str | None = None,
         find_leaves: bool = False,
         sitting_by: str | None = None,
+        class_balance: float = 0.0,
+        transform: nn.Module | list[nn.Module] | str | None = None,
     ) -> None:
         super().__init__()
         if batch_size < 1 or split_seed < 0:
             raise LeafnetError(f"batch_size ({batch_size}) must be 1 or more, and split_seed ({split_seed}) 0 or more.")
-        if not (0 <= test_share < 1 and 0 <= val_share < 1):
+        if not (0 <= test_share < 1 and (val_share == "auto" or 0 <= val_share < 1)):
             raise LeafnetError(f"test_share ({test_share}) and val_share ({val_share}) must be from 0 to below 1.")
+        if not 0 <= class_balance <= 1:
+            raise LeafnetError(f"class_balance is {class_balance}; it must be from 0 to 1.")
         self.root = Path(root).expanduser()
         self.save_hyperparameters(logger=False)
-        self.hparams.update(to_plain({**self.hparams, "root": self.root.resolve()}))
+        self.hparams.update(to_plain({**self.hparams, "root": self.root.resolve(), "transform": _as_text(transform)}))
+        self.class_balance, self.transform = class_balance, transform
         if isinstance(augmentation, dict):  # As a checkpoint holds it.
             augmentation = Augmentation(**augmentation)
         self.preprocessing = Preprocessing(image_size, framing, crop_share, find_leaves)
@@ -142,7 +154,23 @@ class LeafDataModule(LightningDataModule):
         if self.train_on_all:
             return np.full(len(self.index), "train")
         quota = self.test_quota(self.index.labels)
-        return make_splits(self.index, self.store.pictures, quota, self.val_share, self.split_seed)
+        share = 0.0 if self.val_share == "auto" else self.val_share
+        splits = make_splits(self.index, self.store.pictures, quota, share, self.split_seed)
+        if self.val_share == "auto" and "val" not in splits:
+            splits[self._spare_rows(np.flatnonzero(splits == "train"))] = "val"
+        return splits
+
+    def _spare_rows(self, train: np.ndarray) -> np.ndarray:
+        """The training images that can be spared for validation, or none if they are too few to calibrate on."""
+        if len(train) < MIN_IMAGES:
+            return train[:0]
+        # A small set gives up to a fifth, to reach 50 images. A very large one needs no more than 10,000.
+        share = min(max(50 / len(train), 0.1), 0.2, 10_000 / len(train))
+        labels, unit_of = self.index.labels[train], units(self.index.groups, self.store.pictures)[train]
+        quota = (np.bincount(labels) * share).astype(int)
+        spare = train[hold_out(labels, unit_of, quota, self.split_seed)]
+        # Whole groups are held out, so a class with two plants would lose half of its images.
+        return spare if MIN_IMAGES <= len(spare) <= len(train) / 4 else train[:0]
 
     def rows(self, split: str) -> np.ndarray:
         """The images of a split. An empty page is scored, as a mistake, but nothing is learnt from it."""
@@ -289,7 +317,8 @@ class LeafDataModule(LightningDataModule):
     def train_dataloader(self) -> LeafLoader:
         """Shuffled and augmented by the seed of `torch.manual_seed` or `seed_everything`."""
         seed = torch.initial_seed() if self._seed is None else self._seed
-        return training_loader(self.dataset(self.rows("train")), self.batch_size, self.augmentation, seed)
+        sampling = {"class_balance": self.class_balance, "user_transforms": _checked_transforms(self.transform)}
+        return training_loader(self.dataset(self.rows("train")), self.batch_size, self.augmentation, seed, **sampling)
 
     def prototype_dataloader(self) -> LeafLoader:
         """The training images under the evaluation transform, which the bank starts from."""
@@ -315,3 +344,24 @@ class LeafDataModule(LightningDataModule):
                 "--data.root. In Python, `predict_dataloader()` holds every image."
             )
         return evaluation_loader(self.dataset(self.rows(split)), self.batch_size)
+
+
+def _as_text(transform: Any) -> str | None:
+    """What a checkpoint records of a transform. Scoring needs no more, and so needs none of the transform's code."""
+    if transform is None or isinstance(transform, str):
+        return transform
+    return re.sub(r" at 0x\w+", "", " ".join(repr(transform).split()))
+
+
+def _checked_transforms(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    transforms = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(map(callable, transforms)):
+        raise LeafnetError(
+            f"The transform {given} is only text. Give the transform itself from Python, or its class in a config, as "
+            "in {class_path: torchvision.transforms.v2.RandomErasing}."
+        )
+    if "Normalize(" in repr(transforms):
+        raise LeafnetError("The network normalises images itself. Leave Normalize out of the transform.")
+    return transforms

@@ -1,7 +1,7 @@
 """Batches from an image store to the device: shuffled, shared among processes and augmented."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from leafnet.data.store import ImageStore
 from leafnet.distributed import process_rank, world_size
 from leafnet.errors import LeafnetError
 from leafnet.images import in_parallel
-from leafnet.nn.augment import Augmentation, warp
+from leafnet.nn.augment import Augmentation, transform_each
 
 
 class Squares(NamedTuple):
@@ -100,22 +100,39 @@ class TrainingSampler(DistributedSampler[int]):
 
     Any number of processes therefore see the same joined batches. The last batch is filled from the start of the
     epoch: every step has one shape, and BatchNorm never meets a batch of one.
+
+    With a `class_balance` b, images are drawn with replacement, each in proportion to `(its class's size) ** -b`.
     """
 
-    def __init__(self, dataset: LeafDataset, batch_size: int, augmentation: Augmentation, seed: int) -> None:
+    def __init__(
+        self,
+        dataset: LeafDataset,
+        batch_size: int,
+        augmentation: Augmentation,
+        seed: int,
+        class_balance: float = 0.0,
+        user_transforms: Sequence[Callable[[Tensor], Tensor]] = (),
+    ) -> None:
         super().__init__(dataset, world_size(), process_rank(), seed=seed)
         self.count, self.augmentation = len(dataset), augmentation
+        self.user_transforms = user_transforms
+        labels = dataset.index.labels
+        self.weights = np.bincount(labels)[labels] ** -float(class_balance) if class_balance else None
         self.total_size = math.ceil(self.count / batch_size) * batch_size
         self.num_samples = self.total_size // self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
-        """Also draws this epoch's `transforms` and `leaf_draws`. Without `set_epoch`, each call is the next epoch."""
+        """Also draws this epoch's transforms and leaves. Without `set_epoch`, each call is the next epoch."""
         random = np.random.default_rng([self.seed, self.epoch])
         self.epoch += 1
         own_share = slice(self.rank, None, self.num_replicas)
-        order = np.resize(random.permutation(self.count), self.total_size)
+        if self.weights is None:
+            order = np.resize(random.permutation(self.count), self.total_size)
+        else:
+            order = random.choice(self.count, self.total_size, p=self.weights / self.weights.sum())
         self.transforms = self.augmentation.draw(self.total_size, random)[own_share]
         self.leaf_draws = random.random(self.total_size)[own_share]  # Which of a sheet's leaves is seen.
+        self.colors = self.augmentation.draw_colors(self.total_size, random)[own_share]
         return iter(order[own_share].tolist())
 
 
@@ -139,9 +156,15 @@ class LeafLoader(DataLoader[Any]):
         size, margin = dataset.preprocessing.image_size, dataset.preprocessing.margin
         if isinstance(self.sampler, TrainingSampler):
             transforms = self.sampler.transforms.to(dataset.device).split(sizes)
+            colors = self.sampler.colors.to(dataset.device).split(sizes)
             squares = store.starts[rows] + (self.sampler.leaf_draws * store.counts[rows]).astype(np.int64)
             for step, stored in enumerate(dataset.stored_batches(squares, sizes)):
-                yield Batch(warp(stored.permute(0, 3, 1, 2), transforms[step], size), labels[step], batches[step])
+                images = self.sampler.augmentation.apply(
+                    stored.permute(0, 3, 1, 2), transforms[step], colors[step], size
+                )
+                if self.sampler.user_transforms:
+                    images = transform_each(images, self.sampler.user_transforms)
+                yield Batch(images, labels[step], batches[step])
             return
         squares, counts = store.squares_of(rows), [store.counts[dataset.rows[batch]] for batch in batches]
         sizes = [int(each.sum()) for each in counts]
@@ -152,14 +175,16 @@ class LeafLoader(DataLoader[Any]):
             yield Batch(firsts, labels[step], batches[step], Squares(images, traits[step], counts[step]))
 
 
-def training_loader(dataset: LeafDataset, batch_size: int, augmentation: Augmentation, seed: int) -> LeafLoader:
-    """`batch_size` is that of the batch joined over all processes."""
+def training_loader(
+    dataset: LeafDataset, batch_size: int, augmentation: Augmentation, seed: int, **sampling: Any
+) -> LeafLoader:
+    """`batch_size` is that of the batch joined over all processes. `sampling` goes to the `TrainingSampler`."""
     if batch_size % world_size():
         raise LeafnetError(
             f"--data.batch_size {batch_size} is the global batch, and does not divide among {world_size()} "
             f"processes. Make it a multiple of {world_size()}."
         )
-    sampler = TrainingSampler(dataset, batch_size, augmentation, seed)
+    sampler = TrainingSampler(dataset, batch_size, augmentation, seed, **sampling)
     return LeafLoader(dataset, batch_size=batch_size // world_size(), sampler=sampler)
 
 

@@ -1,6 +1,6 @@
 """Random augmentation of whole batches on the device, with a draw for each image."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,12 +37,12 @@ class Augmentation:
     shear: float = 0.0
     interpolation: Literal["bilinear", "bicubic"] | None = None
     fill: Literal["black", "edge"] | None = None
-    color_jitter: float | None = None
+    color_jitter: float = 0.0
 
     def __post_init__(self) -> None:
         if self.interpolation not in (None, "bilinear", "bicubic") or self.fill not in (None, "black", "edge"):
             raise LeafnetError("The augmentation's interpolation is bilinear or bicubic, and its fill black or edge.")
-        if not 0 <= (self.color_jitter or 0) <= 1:
+        if not 0 <= self.color_jitter <= 1:
             raise LeafnetError(f"color_jitter is {self.color_jitter}; it must be from 0 to 1.")
 
     def draw(self, count: int, random: np.random.Generator) -> Tensor:
@@ -60,7 +60,7 @@ class Augmentation:
 
     def draw_colors(self, count: int, random: np.random.Generator) -> Tensor:
         """`[count, 3]` factors of brightness, contrast and saturation."""
-        jitter = self.color_jitter or 0
+        jitter = self.color_jitter
         return torch.from_numpy(random.uniform(1 - jitter, 1 + jitter, (count, 3)).astype(np.float32))
 
     def apply(self, images: Tensor, maps: Tensor, colors: Tensor, size: int) -> Tensor:
@@ -75,6 +75,19 @@ def jitter_colors(images: Tensor, factors: Tensor) -> Tensor:
     images = (images * brightness).clamp_(0, 1)
     images = rgb_to_grayscale(images).mean(dim=(2, 3), keepdim=True).lerp(images, contrast).clamp_(0, 1)
     return rgb_to_grayscale(images).lerp(images, saturation).clamp_(0, 1)
+
+
+def transform_each(images: Tensor, transforms: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+    """Apply a user's transforms image by image, since torchvision's draw only once for a whole batch."""
+    results = []
+    for image in images:
+        for transform in transforms:
+            image = transform(image)
+        if not (isinstance(image, Tensor) and image.is_floating_point() and image.shape == images.shape[1:]):
+            found = f"{image.dtype} {list(image.shape)}" if isinstance(image, Tensor) else type(image).__name__
+            raise LeafnetError(f"The transform must return floats of shape {list(images.shape[1:])}, not {found}.")
+        results.append(image)
+    return torch.stack(results)
 
 
 def warp(images: Tensor, maps: Tensor, size: int, interpolation: str = "bilinear", fill: str = "black") -> Tensor:

@@ -26,7 +26,12 @@ class LinearNetwork(nn.Module):
     """
 
     def __init__(
-        self, classes: int, backbone: BackboneSource, image_size: int, width: int | None = None, stages: int | None = None
+        self,
+        classes: int,
+        backbone: BackboneSource,
+        image_size: int,
+        width: int | None = None,
+        stages: int | None = None,
     ) -> None:
         super().__init__()
         self.backbone, self.stages = Backbone(backbone, image_size), stages

@@ -91,7 +91,7 @@ def compare(paths: Sequence[str | Path]) -> Comparison:
     grouped = defaultdict(list)
     for run in (ScoredRun.load(run) for run in runs if run.results.exists() or len(unfinished) == len(runs)):
         # The same config on other data, or on half of it, is another setting.
-        stated = {name: value for name, value in run.settings.items() if value is not None}  # Old runs lack some.
+        stated = {name: value for name, value in run.settings.items() if value}  # Old runs lack options that are off.
         key = [stated, run.part, run.results["data"].get("as_published"), run.results["data"].get("images")]
         grouped[json.dumps(key, sort_keys=True)].append(run)
     groups = list(grouped.values())

@@ -107,7 +107,9 @@ class LeafClassifier(LightningModule):
         if not 0 <= bank_old_weight <= 1:
             raise LeafnetError(f"bank_old_weight is {bank_old_weight}; it must be from 0 to 1.")
         if stages not in (None, 1, 2, 3, 4) or head_init not in (None, "prototypes"):
-            raise LeafnetError(f"stages ({stages}) must be from 1 to 4, and head_init ({head_init}) 'prototypes'; or None.")
+            raise LeafnetError(
+                f"stages ({stages}) must be from 1 to 4, and head_init ({head_init}) 'prototypes'; or None."
+            )
         # `load_from_checkpoint` passes the plain values that are saved below, and these calls make objects of them.
         self.criterion = restoring.criterion_from(nn.CrossEntropyLoss() if criterion is None else criterion)
         self.optimization = Optimization(optimizer, scheduler, scheduler_interval, layer_decay)

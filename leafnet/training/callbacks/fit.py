@@ -116,7 +116,9 @@ def _measure_batch_norms(model: "LeafClassifier") -> None:
     update_bn((model.trainer.strategy.batch_to_device(batch)[0] for batch in batches), model.network)
 
 
-def _features(model: "LeafClassifier", loader: Any, discriminant: Discriminant | None) -> Iterator[tuple[Tensor, Tensor]]:
+def _features(
+    model: "LeafClassifier", loader: Any, discriminant: Discriminant | None
+) -> Iterator[tuple[Tensor, Tensor]]:
     shard = Shard(loader)
     for step, batch in enumerate(progress(loader, "Starting the prototypes", unit="batch")):
         images, labels = model.trainer.strategy.batch_to_device(batch)[:2]
