@@ -64,13 +64,13 @@ class Augmentation:
         return torch.from_numpy(random.uniform(1 - jitter, 1 + jitter, (count, 3)).astype(np.float32))
 
     def apply(self, images: Tensor, maps: Tensor, colors: Tensor, size: int) -> Tensor:
-        """`[batch, 3, side, side]` uint8 to `[batch, 3, size, size]` floats from 0 to 1, by the draws for each image."""
+        """`[batch, 3, side, side]` uint8 to `[batch, 3, size, size]` floats from 0 to 1, by each image's draws."""
         warped = warp(images, maps, size, self.interpolation or "bilinear", self.fill or "black")
         return jitter_colors(warped, colors) if self.color_jitter else warped
 
 
 def jitter_colors(images: Tensor, factors: Tensor) -> Tensor:
-    """torchvision's brightness, contrast and saturation, in that order, with `[batch, 3]` factors: its own for each image."""
+    """torchvision's brightness, contrast and saturation, in that order, by `[batch, 3]` factors."""
     brightness, contrast, saturation = factors[:, :, None, None].split(1, dim=1)
     images = (images * brightness).clamp_(0, 1)
     images = rgb_to_grayscale(images).mean(dim=(2, 3), keepdim=True).lerp(images, contrast).clamp_(0, 1)

@@ -93,7 +93,7 @@ class StartTraining(ModelCallback):
 
 
 def start_bank(model: "LeafClassifier") -> None:
-    """Start an empty bank from the network's class means over the training images; and the head, if it was asked for."""
+    """Start an empty bank from the network's class means over the training images, and the head if it is asked for."""
     if model.bank.prototypes.any():
         return
     network: Any = model.network
@@ -109,7 +109,7 @@ def start_bank(model: "LeafClassifier") -> None:
 
 
 def _measure_batch_norms(model: "LeafClassifier") -> None:
-    """Training normalises by the statistics of these images. The prototypes must too, or they would be of other features."""
+    """Training normalises by the statistics of these images, so the prototypes must be measured with them too."""
     data = given_data(model.trainer)
     loader = data.train_dataloader() if isinstance(data, LightningDataModule) else data
     batches = itertools.islice(loader, NORM_BATCHES)
