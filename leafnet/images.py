@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 import sys
 import threading
 import warnings
@@ -43,6 +44,8 @@ UPRIGHT = {
 # The same EXIF orientations as steps: swap the axes, then mirror the upright picture.
 SIDEWAYS, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 SCREEN_DPI = (120, 144, 180, 192, 216)  # What screenshots and compact cameras write, and scanners do not.
+SCANNERS = re.compile("scan|series|epson|hp|hewlett|brother|fujitsu|pfu|xerox|microtek|plustek|mustek", re.IGNORECASE)
+LENS_TAGS = (ExifTags.Base.ExposureTime, ExifTags.Base.FNumber, ExifTags.Base.FocalLength)
 STRIP_PIXELS = 4_000_000
 
 pillow_heif.register_heif_opener()
@@ -167,10 +170,10 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 def _scanner_px_per_cm(image: Image.Image) -> float | None:
     """Cameras and editors write a nominal dpi (72, 96, 180, 300, 350) that says nothing of the subject's size."""
-    exposure = image.getexif().get_ifd(ExifTags.IFD.Exif)
-    is_camera = any(
-        tag in exposure for tag in (ExifTags.Base.ExposureTime, ExifTags.Base.FNumber, ExifTags.Base.FocalLength)
-    )
+    exif = image.getexif()
+    device = f"{exif.get(ExifTags.Base.Make, '')} {exif.get(ExifTags.Base.Model, '')}".strip()
+    has_lens = not exif.get_ifd(ExifTags.IFD.Exif).keys().isdisjoint(LENS_TAGS)
+    is_camera = has_lens or (bool(device) and not SCANNERS.search(device))
     across, down = (float(dpi) for dpi in image.info.get("dpi", (0, 0)))
     if is_camera or not (99.5 <= across <= 12800 and abs(across - down) < 0.5) or round(across) in SCREEN_DPI:
         return None

@@ -38,27 +38,30 @@ class Ground:
         return cv2.dilate(cv2.fillConvexPoly(seen, cv2.convexHull(cv2.findNonZero(seen)), (1,)), SQUARE)
 
 
-def find_ground(pixels: np.ndarray, within: np.ndarray | None = None) -> Ground | None:
+def find_ground(pixels: np.ndarray, within: np.ndarray | None = None, edge_step: float = EDGE_STEP) -> Ground | None:
     """The smooth surface of one colour that spans most of `pixels` (`[h, w, 3]` YCrCb), or of the mask `within`."""
     height, width, _ = pixels.shape
     shrink = min(1, COARSE_SIDE / max(height, width))
     size = max(1, round(width * shrink)), max(1, round(height * shrink))
     coarse = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
     steps = cv2.morphologyEx(coarse, cv2.MORPH_GRADIENT, SQUARE).astype(np.float32)
-    smooth = np.maximum(steps[..., 0], 2 * np.maximum(steps[..., 1], steps[..., 2])) < EDGE_STEP
+    smooth = np.maximum(steps[..., 0], 2 * np.maximum(steps[..., 1], steps[..., 2])) < edge_step
     if within is not None:
         smooth &= cv2.resize(within, size, interpolation=cv2.INTER_NEAREST) > 0
     colours = coarse.astype(np.float32)
     surface = _widest_surface(colours, smooth)
     if surface is None:
         return None
-    error = np.abs(colours - _quadratic_fit(colours, surface))
+    fit = _quadratic_fit(colours, surface)
+    error = np.abs(colours - fit)
     hue_error = np.maximum(error[..., 1], error[..., 2])
     colour = np.median(colours[surface], axis=0)
     # A blurred or pale edge lets the smooth region run into a leaf, which the fit does not follow.
     seen = surface & (error[..., 0] < 12 + 0.15 * colour[0]) & (hue_error < 7)
     if not seen.any():
         return None
+    if colour[0] > 90:
+        seen |= _in_shade(colours, fit, smooth, seen)
     blotchiness, mottling = (float(np.percentile(each[surface], 75)) for each in (hue_error, error[..., 0]))
     roughness = np.abs(cv2.Laplacian(colours[..., 0], -1))
     return Ground(_fill_in(colours, seen), roughness, seen, colour, blotchiness, mottling)
@@ -81,6 +84,20 @@ def _widest_surface(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray | Non
         if span > best_span:
             best, best_span = surface, span
     return best
+
+
+def _in_shade(colours: np.ndarray, fit: np.ndarray, smooth: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The ground in the shadow of a hand or a phone: smooth, of the same hue, and reaching in from the edge."""
+    light = colours[..., :1] / np.maximum(fit[..., :1], 1)
+    red, blue = np.moveaxis(colours[..., 1:] - 128 - light * (fit[..., 1:] - 128), -1, 0)
+    # Daylight makes a shadow blue, and every leaf is yellower than grey.
+    is_shade = smooth & (np.abs(red) < 7) & (blue > -4) & (blue < 14) & (light[..., 0] > 0.35) & (light[..., 0] < 1.3)
+    count, labels = cv2.connectedComponents((is_shade & ~seen).view(np.uint8), connectivity=4)
+    frame = np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])
+    reaches_in = np.bincount(frame, minlength=count) > 0.03 * len(frame)
+    reaches_in &= np.bincount(labels.ravel(), minlength=count) > 0.06 * labels.size
+    reaches_in[0] = False
+    return np.asarray(reaches_in[labels])
 
 
 def _quadratic_fit(colours: np.ndarray, surface: np.ndarray) -> np.ndarray:

@@ -3,8 +3,11 @@
 import cv2
 import numpy as np
 
-from leafnet.leaves.choice import Candidate, hue_masks, is_ruled, judge
+from leafnet.leaves.choice import colour_gap
+from leafnet.leaves.forms import is_box, is_chart, is_ruled
 from leafnet.leaves.ground import SQUARE
+from leafnet.leaves.hues import hue_masks
+from leafnet.leaves.kinds import Candidate, judge
 from leafnet.leaves.pieces import Piece, Scene
 
 MOST_JOINED = 60
@@ -15,15 +18,25 @@ def detach(candidate: Candidate, scene: Scene, size: tuple[int, int]) -> list[Ca
     piece = candidate.piece
     if not 0.02 < candidate.green_share < 0.93 or piece.area < 0.002 * size[0] * size[1]:
         return [candidate]
+    if is_chart(piece) and is_box(piece):
+        return [candidate]
     step = 1 + int(np.sqrt(piece.mask.size) / 150)
     colours = scene.pixels[piece.window][::step, ::step].astype(np.float32)
     is_green = hue_masks(colours, piece.ground)["green"].view(np.uint8)
+    if not (is_green := is_green & piece.mask[::step, ::step]).any():
+        return [candidate]
+    leaf_colour = np.median(colours[is_green > 0], axis=0)
     green = cv2.resize(cv2.morphologyEx(is_green, cv2.MORPH_OPEN, SQUARE), piece.mask.shape[::-1])
     reach = np.ones((2 * step + 3, 2 * step + 3), np.uint8)
     rest = cv2.morphologyEx(cv2.subtract(piece.mask, green), cv2.MORPH_OPEN, reach)
     unwanted = np.zeros_like(scene.within)
     for part in scene.split(rest, piece.left, piece.top)[:4]:
-        if part.area > 0.05 * piece.area and judge(part, size).kind in ("made", "surround") and _juts(part, piece):
+        if (
+            part.area > 0.05 * piece.area
+            and judge(part, size).kind in ("made", "surround")
+            and _juts(part, piece)
+            and np.linalg.norm((part.colour - leaf_colour) * (1, 2, 2)) > 40
+        ):
             unwanted[part.window] |= part.filled
     if not unwanted.any():
         return [candidate]
@@ -58,28 +71,32 @@ def join(candidates: list[Candidate], scene: Scene, size: tuple[int, int]) -> li
 def _next_part(main: Candidate, others: list[Candidate]) -> tuple[Candidate, np.ndarray] | None:
     """A candidate that belongs to `main`, and the two points `[2, 2]` where they come closest."""
     whole = main.piece
-    reach = max(3.2, 0.04 * whole.sides[0])
+    reach = max(3.2, 0.12 * whole.sides[0])
     for other in others:
         part = other.piece
         if whole.gap_to(part) > reach or part.edge_share > 0.04 or whole.encloses(part):
             continue
         is_alike = other.hue == main.hue or {other.hue, main.hue} == {"green", "warm"}
         is_hair = whole.thickness < 4 and part.thickness < 4
-        is_leaflet = is_alike and whole.solidity < 0.7 and part.area < 0.45 * whole.area and _is_no_wider(part, whole)
+        is_leaflet = (
+            is_alike and other.kind != "speck" and _is_compound(whole) and part.thickness < 1.6 * whole.thickness
+        )
         is_stalk = is_alike and part.thickness < 0.2 * whole.thickness and part.area < 0.1 * whole.area
         if not (is_hair or is_leaflet or is_stalk):
             continue
         ours, theirs = (each.points[:: 1 + len(each.points) // 500].astype(np.float32) for each in (whole, part))
         gaps = np.abs((ours[:, 0] + 1j * ours[:, 1])[:, None] - (theirs[:, 0] + 1j * theirs[:, 1]))
         row, column = np.unravel_index(gaps.argmin(), gaps.shape)
-        if gaps[row, column] <= (reach if is_leaflet or is_hair else 4):
+        # The larger the part, the likelier that it is a leaf of its own.
+        is_lesser = part.area < 0.6 * whole.area and colour_gap(part, whole) < 25
+        widest = reach if is_lesser else 0.3 * reach
+        if gaps[row, column] <= (max(4, widest) if is_leaflet or is_hair else 4):
             return other, np.array([ours[row], theirs[column]], np.int32)
     return None
 
 
-def _is_no_wider(part: Piece, whole: Piece) -> bool:
-    """A leaflet is one blade like those that the leaf has already, where a neighbouring leaf has its own branches."""
-    return part.thickness < 1.5 * whole.thickness and whole.thickness < 0.3 * whole.sides[0] and part.solidity > 0.6
+def _is_compound(piece: Piece) -> bool:
+    return piece.solidity < 0.72 and piece.thickness < 0.33 * piece.sides[0] and piece.sides[1] > 2 * piece.thickness
 
 
 def _union(one: Piece, other: Piece, bridge: np.ndarray, scene: Scene) -> Piece:

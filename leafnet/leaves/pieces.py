@@ -64,7 +64,11 @@ class Piece:
 
     @cached_property
     def _depth(self) -> np.ndarray:
-        return cv2.distanceTransform(np.pad(self.mask, 1), cv2.DIST_L2, 3)
+        # A midrib as pale as the ground leaves a slit, which should not halve the blade.
+        closed = cv2.morphologyEx(
+            cv2.copyMakeBorder(self.mask, 2, 2, 2, 2, cv2.BORDER_CONSTANT), cv2.MORPH_CLOSE, SQUARE
+        )
+        return cv2.distanceTransform(closed, cv2.DIST_L2, 3)
 
     @cached_property
     def thickness(self) -> float:
@@ -96,7 +100,7 @@ class Piece:
     def heart(self) -> tuple[int, int]:
         """The x and y in the picture of its innermost pixel."""
         x, y = cv2.minMaxLoc(self._depth)[3]
-        return self.left + x - 1, self.top + y - 1
+        return self.left + x - 2, self.top + y - 2
 
     def straight_runs(self, tolerance: float) -> np.ndarray:
         """The sides of a polygon that follows its outline to within `tolerance`, as lengths from the longest down."""
@@ -139,7 +143,8 @@ def contrast_with(pixels: np.ndarray, field: np.ndarray) -> tuple[np.ndarray, np
     """Each pixel's distance from the ground's colour, and its tint: the part of it that shade cannot explain.
 
     Shade scales Y, Cr and Cb alike, so `tint = |C - min(1, Y / Y_ground) * C_ground|`, with C the pair (Cr, Cb)
-    about grey, and `distance = sqrt((Y - Y_ground)^2 + (2 * tint)^2)`. Both are `[h, w]` uint8.
+    about grey, and `distance = sqrt((Y - Y_ground)^2 + (2 * tint)^2)`. Both are `[h, w]` uint8. Daylight
+    makes a shadow blue, so the tint that is returned counts a shift toward blue at 0.3 of its size.
     """
     size = pixels.shape[1::-1]
     luma, red, blue = cv2.split(pixels)
@@ -155,7 +160,8 @@ def contrast_with(pixels: np.ndarray, field: np.ndarray) -> tuple[np.ndarray, np
         ground_chroma += 128
         ground_chroma -= chroma
     tint = cv2.magnitude(ground_red, ground_blue)
-    return cv2.convertScaleAbs(cv2.magnitude(lighter, 2 * tint)), cv2.convertScaleAbs(tint)
+    distance = cv2.convertScaleAbs(cv2.magnitude(lighter, 2 * tint))
+    return distance, cv2.convertScaleAbs(cv2.magnitude(ground_red, np.maximum(ground_blue, 0.3 * ground_blue)))
 
 
 class Scene:

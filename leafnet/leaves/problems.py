@@ -7,6 +7,7 @@ from leafnet.leaves.outlines import Leaf
 from leafnet.leaves.pieces import Piece, components
 
 NO_LEAF = "no leaf was found"
+BLURRED = "the photo is blurred"
 LEAST_PIXELS = 40
 JUDGED_SIDE = 224  # Blur is judged at the size that a network sees.
 MOST_BLUR = 2.0
@@ -14,18 +15,14 @@ MOST_BLUR = 2.0
 
 def leaf_problems(leaves: list[Leaf], pieces: list[Piece], pixels: np.ndarray) -> list[str]:
     """`pieces` are those leaves as they were found in `pixels` (`[h, w, 3]` YCrCb)."""
-    faults = {
-        "cut by the edge of the photo": [_is_cut(piece, pixels.shape[:2]) for piece in pieces],
-        f"too small (under {LEAST_PIXELS} pixels long)": [
-            np.ptp(leaf.outline, axis=0).max() < LEAST_PIXELS for leaf in leaves
-        ],
-        "blurred": [_is_blurred(_around(piece, pixels)) for piece in pieces],
-    }
     problems = []
-    for fault, flags in faults.items():
-        if count := sum(flags):
-            subject = "the leaf" if len(leaves) == 1 else f"{count} of the {len(leaves)} leaves"
-            problems.append(f"{subject} {'is' if count == 1 else 'are'} {fault}")
+    if any(_is_cut(piece, pixels.shape[:2]) for piece in pieces):
+        problems.append("a leaf is cut by the edge of the photo")
+    if any(np.ptp(leaf.outline, axis=0).max() < LEAST_PIXELS for leaf in leaves):
+        problems.append("a leaf is too small to show its detail")
+    # The likeliest leaves stand for the rest, since one camera took them all.
+    if all(_is_blurred(_around(piece, pixels)) for piece in pieces[:3]):
+        problems.append(BLURRED)
     if any(map(_is_pair, pieces)):
         problems.append("leaves that touch may have been taken as one")
     return problems
@@ -33,8 +30,8 @@ def leaf_problems(leaves: list[Leaf], pieces: list[Piece], pixels: np.ndarray) -
 
 def whole_photo_problems(size: tuple[int, int], pixels: np.ndarray) -> list[str]:
     if max(size) < LEAST_PIXELS:
-        return [f"the photo is too small (under {LEAST_PIXELS} pixels long)"]
-    return ["the photo is blurred"] if _is_blurred(pixels) else []
+        return ["the photo is too small to show any detail"]
+    return [BLURRED] if _is_blurred(pixels) else []
 
 
 def _around(piece: Piece, pixels: np.ndarray) -> np.ndarray:
@@ -84,7 +81,7 @@ def _steepest(luma: np.ndarray) -> float:
 
 def _is_pair(piece: Piece) -> bool:
     """Whether it is two broad blades with a narrow neck. The leaflets of a compound leaf are three or more."""
-    if piece.solidity > 0.88 or piece.thickness < 12:
+    if not 0.6 < piece.solidity < 0.88 or piece.thickness < max(12, 0.2 * piece.sides[0]):
         return False
     step = 1 + int(piece.thickness / 40)
     depth = cv2.distanceTransform(np.pad(piece.filled[::step, ::step], 1), cv2.DIST_L2, 3)
@@ -92,4 +89,4 @@ def _is_pair(piece: Piece) -> bool:
         float(depth[window][part > 0].max())
         for window, part in components((depth > 0.3 * depth.max()).view(np.uint8), 4)
     ]
-    return sum(core > 0.4 * depth.max() for core in cores) == 2 and sorted(cores)[-2] > 0.6 * depth.max()
+    return len(cores) == 2 and min(cores) > 0.6 * max(cores)

@@ -6,12 +6,15 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from leafnet.leaves.choice import Candidate, choose_leaves, hue_masks, is_chart, is_ruled, is_writing, judge, judge_all
-from leafnet.leaves.ground import Ground, find_ground
+from leafnet.leaves.choice import choose_leaves
+from leafnet.leaves.forms import is_chart, is_writing
+from leafnet.leaves.ground import EDGE_STEP, find_ground
+from leafnet.leaves.kinds import Candidate, judge, judge_all
 from leafnet.leaves.mending import detach, join
 from leafnet.leaves.pieces import Piece, Scene
+from leafnet.leaves.trust import are_credible, are_marks, is_clear, is_empty
 
-MOST_BLOTCHY = 3.0
+MOST_BLOTCHY = 4.5
 MOST_GRAIN = 16
 MOST_CARDS = 8
 
@@ -23,13 +26,26 @@ class Found(NamedTuple):
     ground: np.ndarray
 
 
-def search(pixels: np.ndarray, within: np.ndarray | None = None, depth: int = 2) -> Found | None:
-    """Search `[h, w, 3]` YCrCb pixels, or the part that the mask `within` marks. None means no plain ground.
+def search(pixels: np.ndarray) -> Found | None:
+    """Search `[h, w, 3]` YCrCb pixels. None means that there is no plain ground."""
+    if found := _search(pixels, None, depth=2):
+        return found
+    # Ruled paper and cloth are plain once their lines are filtered out. That costs stalks, so it comes second.
+    luma, red, blue = np.median(pixels[::16, ::16].reshape(-1, 3), axis=0)
+    if luma > 130 and np.hypot(red - 128, blue - 128) < 15 and max(pixels.shape) > 400:
+        found = _search(cv2.medianBlur(pixels, 5), None, depth=0, edge_step=2 * EDGE_STEP)
+        if found and found.leaves and is_clear(found.leaves[0]):
+            return found
+    return None
+
+
+def _search(pixels: np.ndarray, within: np.ndarray | None, depth: int, edge_step: float = EDGE_STEP) -> Found | None:
+    """Search the part that the mask `within` marks, or all.
 
     A card on a table, or a page on a card, is a ground of its own, and is searched in turn, `depth` deep.
     """
-    ground = find_ground(pixels, within)
-    if ground is None or ground.blotchiness > MOST_BLOTCHY:
+    ground = find_ground(pixels, within, edge_step)
+    if ground is None or ground.blotchiness > (MOST_BLOTCHY if ground.colour[0] > 90 else 3):
         return None
     scene = Scene(pixels, ground, within)
     if scene.grain > MOST_GRAIN:
@@ -38,14 +54,18 @@ def search(pixels: np.ndarray, within: np.ndarray | None = None, depth: int = 2)
     judged = judge_all((_solid(piece, scene) for piece in scene.pieces()), size)
     candidates = join([part for each in judged for part in detach(each, scene, size)], scene, size)
     leaves = choose_leaves(candidates)
-    if leaves and not _are_credible(leaves, candidates, scene):
+    while leaves and are_marks(leaves, candidates, size):
+        candidates = [replace(each, kind="speck") if each in leaves else each for each in candidates]
+        leaves = choose_leaves(candidates)
+    if leaves and not are_credible(leaves, candidates, scene):
         leaves = []
     cards = _cards(candidates, leaves, pixels[..., 0].size) if depth else []
     on_cards = [_search_card(card.piece, pixels, depth - 1) for card in cards]
-    if leaves := choose_leaves([*leaves, *(leaf for found in on_cards for leaf in found or [])]):
+    on_top = [found for found in on_cards if found and not are_marks(found, candidates, size)]
+    if leaves := choose_leaves([*leaves, *(leaf for found in on_top for leaf in found)]):
         return Found(leaves, leaves[0].piece.ground)
     is_unsure = any(found is None and card.kind == "made" for card, found in zip(cards, on_cards, strict=True))
-    return Found([], ground.colour) if _is_empty(candidates, scene) and not is_unsure else None
+    return Found([], ground.colour) if is_empty(candidates, scene) and not is_unsure else None
 
 
 def _solid(piece: Piece, scene: Scene) -> Piece:
@@ -64,6 +84,8 @@ def _cards(candidates: list[Candidate], leaves: list[Candidate], picture_area: i
     cards = []
     for each in candidates:
         piece = each.piece
+        if leaves and piece.encloses(leaves[0].piece) and each.kind == "surround":
+            continue
         if each.kind in ("made", "surround", "other") and piece.filled_area > least_area and piece.is_solid:
             long, short = piece.sides
             if piece.filled_area > 0.6 * long * short and long < 5 * short and not is_chart(piece):
@@ -73,7 +95,7 @@ def _cards(candidates: list[Candidate], leaves: list[Candidate], picture_area: i
 
 def _search_card(card: Piece, pixels: np.ndarray, depth: int) -> list[Candidate] | None:
     """The leaves on it, in the coordinates of `pixels`. None if it is no plain ground."""
-    found = search(pixels[card.window], cv2.erode(card.filled, np.ones((5, 5), np.uint8), borderValue=(0,)), depth)
+    found = _search(pixels[card.window], cv2.erode(card.filled, np.ones((5, 5), np.uint8), borderValue=(0,)), depth)
     if found is None:
         return None
     leaves = []
@@ -83,81 +105,3 @@ def _search_card(card: Piece, pixels: np.ndarray, depth: int) -> list[Candidate]
         if not (is_small and (len(found.leaves) > 1 or is_writing(piece, side))):  # That is the print on a tag.
             leaves.append(replace(leaf, piece=replace(piece, left=piece.left + card.left, top=piece.top + card.top)))
     return leaves
-
-
-def _are_credible(leaves: list[Candidate], candidates: list[Candidate], scene: Scene) -> bool:
-    """Whether these are leaves on a plain ground, and not patches of a scene or spots on one large leaf."""
-    ground, best = scene.ground, leaves[0]
-    if best.piece.contrast < 1.5 * scene.faint:
-        return False
-    area = sum(leaf.piece.filled_area for leaf in leaves)
-    for each in candidates:  # A larger thing of no regular shape is the subject of the photo.
-        if (
-            each.kind == "other"
-            and each.piece.area > area
-            and each.piece.thickness > 0.1 * max(scene.within.shape)
-            and not is_ruled(each.piece)
-            and each.piece.edge_share < 0.2
-        ):
-            return False
-    if _is_green(ground.colour) and (best.hue != "green" or ground.mottling > 3):
-        return False
-    if _share_of_frame(leaves, scene) > 0.25 or _is_flower(best, ground):
-        return False
-    near = _surroundings(leaves, candidates, scene)
-    if not near.any():
-        return ground.mottling < 3 and ground.seen.mean() > 0.05
-    seen, roughness = float(ground.seen[near].mean()), float(np.median(ground.roughness[near]))
-    if best.green_share > 0.8 and best.piece.edge_share < 0.03:
-        return seen > 0.55 and roughness < 9 and ground.seen.mean() + area / scene.within.size > 0.12
-    # The shade of foliage is dark and nearly smooth, so a dark ground is held to more.
-    light = min(1, 0.35 + float(ground.colour[0]) / 200)
-    return seen > 0.72 and roughness < 6.5 * light and ground.mottling < 9 * light and ground.spanned.mean() > 0.45
-
-
-def _share_of_frame(leaves: list[Candidate], scene: Scene) -> float:
-    return sum(leaf.piece.edge_share * len(leaf.piece.contour) for leaf in leaves) / (2 * sum(scene.within.shape))
-
-
-def _is_flower(best: Candidate, ground: Ground) -> bool:
-    """Whether it is a colour photo of something partly white or pink against the dark. A silhouette has one tone."""
-    luma, hues = best.piece.colours[:, 0], hue_masks(best.piece.colours, best.piece.ground)
-    is_pale = np.percentile(luma, 80) > 175 and luma.std() > 22 and hues["neutral"].mean() < 0.95
-    return (
-        best.green_share < 0.8
-        and ground.colour[0] < best.piece.colour[0]
-        and bool(is_pale or hues["foreign"].mean() > 0.05)
-    )
-
-
-def _surroundings(leaves: list[Candidate], candidates: list[Candidate], scene: Scene) -> np.ndarray:
-    """Where ground is expected, at its coarse size: near the leaves, and clear of them and of what is explained."""
-
-    def spread(chosen: list[Candidate], radius: int) -> np.ndarray:
-        mask = np.zeros_like(scene.within)
-        for each in chosen:
-            mask[each.piece.window] |= each.piece.filled if each.piece.is_solid else each.piece.mask
-        coarse = cv2.resize(mask * np.uint8(255), scene.ground.seen.shape[::-1], interpolation=cv2.INTER_AREA)
-        return cv2.dilate(coarse, np.ones((2 * radius + 1,) * 2, np.uint8)) > 0
-
-    explained = [each for each in candidates if each.kind in ("made", "writing")]
-    inside = cv2.resize(scene.within, scene.ground.seen.shape[::-1], interpolation=cv2.INTER_NEAREST) > 0
-    return np.asarray(spread(leaves, 10) & ~spread(leaves + explained, 2) & inside)
-
-
-def _is_green(colour: np.ndarray) -> bool:
-    """Whether a ground is the colour of foliage, and not merely paper in a greenish light."""
-    is_strong = np.hypot(*(colour[1:] - 128)) > 0.12 * colour[0] + 3 and colour[0] < 200
-    return bool(is_strong and hue_masks(colour, np.array([0, 128, 128]))["green"])
-
-
-def _is_empty(candidates: list[Candidate], scene: Scene) -> bool:
-    """Whether nothing here could be a leaf, the ground included."""
-    ground = scene.ground
-    if ground.seen.mean() < 0.5 or _is_green(ground.colour):
-        return False
-    for each in candidates:
-        is_large = each.piece.thickness > 0.2 * max(scene.within.shape)
-        if each.kind == "leaf" or is_large or each.hue == "green":
-            return False
-    return True

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 
 from leafnet import tables
 from leafnet.data.index import SPLIT_NAMES, Index, Record
+from leafnet.data.readers.crops import Crops
 from leafnet.data.readers.naming import PLANT_HEADERS, build_index, ranks_among
 from leafnet.data.readers.paths import ImageFinder
 from leafnet.errors import LeafnetError, listing
@@ -32,6 +34,14 @@ class _Columns:
             self.lines.append(line)
             for column, cell in zip(self.cells.values(), cells, strict=True):
                 column.append(cell)
+
+    def drop(self, column: str, is_unwanted: Callable[[str], bool]) -> list[str]:
+        """Remove the rows whose cell in `column` is unwanted, and return those cells."""
+        kept = [not is_unwanted(cell) for cell in self.cells[column]]
+        dropped = [cell for cell, is_kept in zip(self.cells[column], kept, strict=True) if not is_kept]
+        self.lines = list(compress(self.lines, kept))
+        self.cells = {name: list(compress(cells, kept)) for name, cells in self.cells.items()}
+        return dropped
 
     def error(self, row: int, message: str) -> LeafnetError:
         return LeafnetError(f"{self.file}, line {self.lines[row]}: {message}")
@@ -89,7 +99,13 @@ def read_table(
         table, [name for name in (path_column, *ranks, split_column, group_by, *finer, *plants, *sets) if name]
     )
 
+    # Deleting a crop is how a user corrects the leaf finder.
+    crops = Crops(file.parent)
+    deleted = columns.drop(path_column, lambda path: bool(crops.sheet_of(path)) and not (file.parent / path).exists())
+
     ranks, warnings = _add_finer_ranks(columns, ranks, finer)
+    if deleted:
+        warnings.append(f"Crops that have been deleted or moved were left out: {listing(deleted)}.")
     taxa = [columns.names(rank) for rank in ranks]
     for rank, names in zip(ranks, taxa, strict=True):
         columns.check_filled(rank, names)
@@ -110,6 +126,9 @@ def read_table(
     if group_by:
         layout += f", grouped by '{group_by}'"
         warnings += _check_blank_groups(columns, group_by, classes, groups)
+
+    if crops:
+        groups = [group or crops.sheet_of(cell) for group, cell in zip(groups, columns.cells[path_column], strict=True)]
 
     split_column = split_column or _column_of_splits(columns, sets)
     if split_column in sets:

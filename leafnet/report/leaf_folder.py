@@ -1,0 +1,250 @@
+"""The folder that `leafnet leaves` writes: a crop of each leaf, their measurements, and a page of outlines."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from leafnet.data.readers.crops import OWN_COLUMNS, PAGE, TABLE
+from leafnet.data.readers.naming import PLANT_HEADERS
+from leafnet.data.readers.table import find_table
+from leafnet.errors import LeafnetError
+from leafnet.files import as_written, atomic_file, check_overwrite, write_text
+from leafnet.images import UnreadableImage, in_parallel, usable_cores
+from leafnet.inference.inputs import Inputs, Picture, expand
+from leafnet.inference.references import to_jpeg
+from leafnet.leaves.finder import Sheet, find_leaves
+from leafnet.leaves.measures import crop_leaf, measure_leaf
+from leafnet.progress import progress
+from leafnet.report.page import write_page
+from leafnet.tables import column_key, write_csv
+
+LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".heic", ".heif", ".avif")
+MOST_WORKERS = 4  # Each may hold a scan of a gigabyte.
+KEPT_WHOLE = "there is no plain ground, so the photo was kept whole"
+OUTLINE_COLOURS = ((255, 0, 200), (0, 140, 255), (255, 90, 0))
+
+
+@dataclass
+class CroppedSheet:
+    """What became of one photo.
+
+    Attributes:
+        source: Its path.
+        rows: Its rows of leaves.csv.
+        leaves: How many leaves were found. A photo that was kept whole has none, and one row.
+        notes: What is wrong with it, in plain words.
+        error: Why it could not be read.
+        preview: A JPEG of it with the outlines drawn.
+    """
+
+    source: str
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    leaves: int = 0
+    notes: list[str] = field(default_factory=list)
+    error: str = ""
+    preview: bytes | None = field(default=None, repr=False)
+
+
+@dataclass
+class LeafFolder:
+    """The result of `crop_leaves`. `warnings` name the files that were passed over."""
+
+    path: Path
+    sheets: list[CroppedSheet]
+    warnings: list[str]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """The rows of leaves.csv."""
+        return [row for sheet in self.sheets for row in sheet.rows]
+
+    def summary(self) -> list[str]:
+        measured = [row for row in self.rows if "area_px" in row]
+        photos = sum(sheet.leaves > 0 for sheet in self.sheets)
+        lines = [f"Leaves found: {len(measured):,}, in {photos:,} of {len(self.sheets):,} photos."]
+        if scales := sorted({f"{row['px_per_cm']:.4g}" for row in measured if "px_per_cm" in row}, key=float):
+            lines.append(f"Pixels per cm: {scales[0]}{f' to {scales[-1]}' if len(scales) > 1 else ''}.")
+        if unscaled := sum("px_per_cm" not in row for row in measured):
+            lines.append(f"Measured in pixels only: {unscaled:,}. For centimetres, give --px_per_cm.")
+        return lines
+
+
+class _Job(NamedTuple):
+    """A photo, its crops' path without the leaf's number, and the scale that was given for it."""
+
+    picture: Picture
+    stem: str
+    px_per_cm: float | None
+
+
+def crop_leaves(
+    inputs: Inputs,
+    output: str | os.PathLike[str],
+    px_per_cm: float | None = None,
+    path_column: str = "path",
+    encoding: str = "utf-8-sig",
+) -> LeafFolder:
+    """Find, crop and measure the leaves in photos, and write a folder that `leafnet fit` can read.
+
+    Args:
+        inputs: Images, folders or tables. Class folders and a table's columns carry over.
+        output: A new or empty folder, for the crops, leaves.csv and leaves.html.
+        px_per_cm: The scale. By default it is a table's column of that name, or else a scanner's own resolution.
+        path_column: A table's column of image paths.
+        encoding: A table's text encoding.
+
+    A photo that cannot be read is passed over, and its `CroppedSheet` holds the `error`.
+
+    Example:
+        for row in crop_leaves("scans", "crops").rows:
+            print(row["source"], row["leaf"], row["area_cm2"])
+    """
+    folder = Path(output).expanduser()
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise LeafnetError(f"{folder} exists, and is not an empty folder. Give another --output, or move it.")
+    check_overwrite(folder / TABLE)
+    if px_per_cm is not None:
+        px_per_cm = _scale(px_per_cm, "--px_per_cm")
+    jobs, warnings = _plan(inputs, px_per_cm, path_column, encoding)
+    # Smaller previews keep the page of a large collection light enough to open.
+    side = round(min(900, max(240, 9000 / math.sqrt(len(jobs)))))
+    done = in_parallel(lambda job: _crop_sheet(job, folder, side), jobs, min(usable_cores(), MOST_WORKERS))
+    result = LeafFolder(folder, list(progress(done, "Finding leaves", len(jobs))), warnings)
+    _write_tables(result, jobs)
+    write_page("leaves.html", folder / PAGE, title="Leaves", folder=result)
+    return result
+
+
+def _scale(value: str | float, name: str) -> float:
+    try:
+        scale = float(str(value).replace(",", "."))
+    except ValueError:
+        scale = math.nan
+    if not 0.01 <= scale <= 1e6:
+        raise LeafnetError(
+            f"{name} is {value}. Give the number of pixels in one centimetre, such as 118.1 for 300 dpi."
+        )
+    return scale
+
+
+def _plan(inputs: Inputs, px_per_cm: float | None, path_column: str, encoding: str) -> tuple[list[_Job], list[str]]:
+    """A job for each photo. Its crops keep the photo's path below the folder or table that named it."""
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    jobs: list[_Job] = []
+    warnings: list[str] = []
+    taken: set[str] = set()
+    for item in items:
+        base = None
+        if isinstance(item, str | os.PathLike):
+            base = Path(item).expanduser()
+            item = (base.is_dir() and find_table(base)) or item
+            base = base if base.is_dir() else base.parent
+        pictures, notes = expand(item, path_column=path_column, encoding=encoding)
+        warnings += notes
+        for picture in pictures:
+            if isinstance(picture.source, str | os.PathLike):
+                file = Path(picture.source)
+                is_below = base is not None and file.is_relative_to(base) and ".." not in file.relative_to(base).parts
+                relative = file.relative_to(base) if base and is_below else Path(file.name)
+                stem, name = as_written(relative.as_posix()).removesuffix(file.suffix), str(file)
+            else:
+                stem, name = f"image{len(jobs)}", f"<image {len(jobs)}>"
+            stem = _unused(stem, taken)
+            scale = px_per_cm
+            for heading, cell in picture.cells:
+                if scale is None and cell and column_key(heading) == "px_per_cm":
+                    scale = _scale(cell, f"px_per_cm of {name}")
+            jobs.append(_Job(picture._replace(name=name), stem, scale))
+    if not jobs:
+        raise LeafnetError("No image was given. Give images, folders or tables.")
+    return jobs, warnings
+
+
+def _unused(stem: str, taken: set[str]) -> str:
+    """A stem that no other photo has, even on a disk that ignores case, and that tables keep as it is."""
+    # A spreadsheet would run such a start as a formula, and a leading dot hides a file.
+    stem = "/".join(part.strip().replace("\\", "_") or "_" for part in stem.split("/"))
+    stem = f"_{stem}" if PurePosixPath(stem).name == stem and stem[0] in "=+-@'." else stem
+    chosen, copy = stem, 1
+    while chosen.casefold() in taken:
+        chosen = f"{stem}-{(copy := copy + 1)}"
+    taken.add(chosen.casefold())
+    return chosen
+
+
+def _crop_sheet(job: _Job, folder: Path, preview_side: int) -> CroppedSheet:
+    name = job.picture.name
+    suffix = ".jpg" if name.lower().endswith(LOSSY_SUFFIXES) else ".png"
+    try:
+        sheet = find_leaves(job.picture.source)
+        result = CroppedSheet(
+            name, leaves=len(sheet.leaves), notes=sheet.problems, preview=_preview(sheet, preview_side)
+        )
+        if not sheet.is_plain:
+            result.notes = [KEPT_WHOLE, *sheet.problems]
+            _save(sheet.pixels(1), folder / (path := f"{job.stem}_whole{suffix}"))
+            result.rows.append(dict(zip(OWN_COLUMNS, (path, name, None, 0, 0, *sheet.size), strict=True)))
+        for number, leaf in enumerate(sheet.leaves, 1):
+            _save(crop_leaf(sheet, leaf), folder / (path := f"{job.stem}_{number}{suffix}"))
+            row = dict(zip(OWN_COLUMNS, (path, name, number, *map(round, leaf.box)), strict=True))
+            result.rows.append(row | measure_leaf(sheet, leaf, job.px_per_cm))
+    except UnreadableImage as error:
+        return CroppedSheet(name, error=str(error))
+    return result
+
+
+def _save(pixels: np.ndarray, file: Path) -> None:
+    """Encode RGB pixels, which are spent: Pillow would need a second copy of a large scan."""
+    quality = [cv2.IMWRITE_JPEG_QUALITY, 95] if file.suffix == ".jpg" else []
+    _, contents = cv2.imencode(file.suffix, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR, pixels), quality)
+    with atomic_file(file) as opened:
+        opened.write(contents.data)
+
+
+def _preview(sheet: Sheet, side: int) -> bytes:
+    scale = side / max(sheet.size)
+    size = [max(1, round(length * scale)) for length in sheet.size]
+    pixels = cv2.resize(sheet.pixels(scale), size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+    for number, leaf in enumerate(sheet.leaves, 1):
+        colour = OUTLINE_COLOURS[number % len(OUTLINE_COLOURS)]
+        lines = [np.round((line * scale - 0.5) * 8).astype(np.int32) for line in (leaf.outline, *leaf.holes)]
+        cv2.polylines(
+            pixels, lines, isClosed=True, color=colour, thickness=1 + (side > 500), lineType=cv2.LINE_AA, shift=3
+        )
+        place = round(leaf.box[0] * scale), max(14, round(leaf.box[1] * scale))
+        cv2.putText(pixels, str(number), place, cv2.FONT_HERSHEY_SIMPLEX, 0.55, colour, 2, cv2.LINE_AA)
+    return to_jpeg(pixels)
+
+
+def _write_tables(result: LeafFolder, jobs: list[_Job]) -> None:
+    """leaves.csv; and labels.csv, with the columns of the user's table as they were, for `fit` to read."""
+    headings = {column_key(heading) for job in jobs for heading, _ in job.picture.cells}
+    names_plants = not headings.isdisjoint(("group", *PLANT_HEADERS))
+    own = {"photo_note", *(name for row in result.rows for name in row)}
+    labels = []
+    for job, sheet in zip(jobs, result.sheets, strict=True):
+        cells = {
+            heading: cell for heading, cell in job.picture.cells if column_key(heading) not in ("path", "px_per_cm")
+        }
+        if not names_plants:
+            cells["group"] = sheet.source
+        for row in sheet.rows:
+            labels.append({"path": row["path"], **cells})
+            row["photo_note"] = "; ".join(sheet.notes)
+            row |= {f"sheet_{name}" if column_key(name) in own else name: cell for name, cell in cells.items()}
+    if not labels:
+        write_text(result.path / TABLE, ",".join(OWN_COLUMNS) + "\r\n")
+        return
+    # The fullest row sets the order of the columns, so that it does not depend on which photo comes first.
+    rows = result.rows
+    fullest = max(rows, key=len)
+    blank = dict.fromkeys(fullest)
+    write_csv(result.path / TABLE, [blank | row for row in rows])
+    if headings:
+        write_csv(result.path / "labels.csv", labels)
