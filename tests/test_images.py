@@ -6,11 +6,11 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, TiffImagePlugin
+from PIL import Image, ImageCms, ImageOps, TiffImagePlugin
 
 from leafnet import Preprocessing
 from leafnet.data.synthetic import sample_leaves
-from leafnet.images import UnreadableImage, load_square
+from leafnet.images import Picture, UnreadableImage, load_square
 
 LEAF = sample_leaves(1)[0].crop((20, 0, 200, 224))
 
@@ -174,3 +174,43 @@ def test_what_is_not_a_whole_image_is_refused(source):
 def test_the_resize_scales_with_the_crop():
     assert [Preprocessing(size, crop_share=0.875).stored_size for size in (448, 224, 112)] == [512, 256, 128]
     assert Preprocessing(112, crop_share=0.875).load(LEAF).shape == (112, 112, 3)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF"])
+def test_a_pictures_regions_are_upright_at_any_scale(kind, orientation):
+    y, x = np.indices((203, 301))
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(np.dstack([x * 0.8, y, x * 0 + 90]).astype(np.uint8)).save("ramp", kind, exif=exif)
+    upright = np.asarray(ImageOps.exif_transpose(Image.open("ramp")))
+    picture = Picture("ramp", least_side=30)
+    assert picture.size == upright.shape[1::-1]
+    for scale in (0.12, 0.3, 1):
+        pixels, (left, top, right, bottom) = picture.region(scale, (40.5, 60, 150, 171))
+        assert left <= 40.5 and top <= 60 and right >= 150 and bottom >= 171
+        assert scale <= pixels.shape[1] / (right - left) <= min(1, 2 * scale)
+        expected = upright[top:bottom, left:right].mean(axis=(0, 1))
+        assert pixels.mean(axis=(0, 1)) == pytest.approx(expected, abs=3)
+    assert np.array_equal(picture.pixels(2, (-9, -9, 999, 999)), upright)
+
+
+@pytest.mark.parametrize(
+    ("dpi", "make", "exposed", "expected"),
+    [
+        (300, None, False, 300 / 2.54),
+        (100, "CanoScan", False, 100 / 2.54),
+        (72, None, False, None),
+        (144, None, False, None),
+        (300, "NIKON", False, None),
+        (300, None, True, None),
+    ],
+)
+def test_only_a_scanners_resolution_is_a_scale(dpi, make, exposed, expected):
+    exif = Image.Exif()
+    if make:
+        exif[0x010F] = make
+    if exposed:
+        exif.get_ifd(0x8769)[0x829A] = 0.01
+    Image.new("RGB", (20, 20)).save("a.jpg", dpi=(dpi, dpi), exif=exif)
+    assert Picture("a.jpg", 20).px_per_cm == expected

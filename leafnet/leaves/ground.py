@@ -1,6 +1,7 @@
 """The plain ground that leaves lie on: where it is, and what colour it would have under each leaf."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -31,38 +32,52 @@ class Ground:
     blotchiness: float
     mottling: float
 
-    @property
+    @cached_property
     def spanned(self) -> np.ndarray:
         """`[h, w]` uint8: the convex hull of what is seen, which is the sheet of paper where a table shows too."""
         seen = self.seen.astype(np.uint8)
-        return cv2.dilate(cv2.fillConvexPoly(seen, cv2.convexHull(cv2.findNonZero(seen)), (1,)), SQUARE)
+        return cv2.dilate(cv2.fillConvexPoly(seen, _hull(seen), (1,)), SQUARE)
+
+
+def shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
+    """Averaged down to a longer side of at most `side`. Halving first is several times faster than one step."""
+    height, width = pixels.shape[:2]
+    shrink = min(1, side / max(height, width))
+    size = max(1, round(width * shrink)), max(1, round(height * shrink))
+    while pixels.shape[1] >= 2 * size[0] and pixels.shape[0] >= 2 * size[1]:
+        pixels = cv2.resize(pixels, (pixels.shape[1] // 2, pixels.shape[0] // 2))
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+
+
+def _hull(mask: np.ndarray) -> np.ndarray:
+    contours, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    return cv2.convexHull(np.concatenate(contours))
 
 
 def find_ground(pixels: np.ndarray, within: np.ndarray | None = None, edge_step: float = EDGE_STEP) -> Ground | None:
     """The smooth surface of one colour that spans most of `pixels` (`[h, w, 3]` YCrCb), or of the mask `within`."""
-    height, width, _ = pixels.shape
-    shrink = min(1, COARSE_SIDE / max(height, width))
-    size = max(1, round(width * shrink)), max(1, round(height * shrink))
-    coarse = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    coarse = shrunk(pixels, min(COARSE_SIDE, max(64, max(pixels.shape[:2]) // 2)))
     steps = cv2.morphologyEx(coarse, cv2.MORPH_GRADIENT, SQUARE).astype(np.float32)
     smooth = np.maximum(steps[..., 0], 2 * np.maximum(steps[..., 1], steps[..., 2])) < edge_step
     if within is not None:
-        smooth &= cv2.resize(within, size, interpolation=cv2.INTER_NEAREST) > 0
+        smooth &= cv2.resize(within, smooth.shape[::-1], interpolation=cv2.INTER_NEAREST) > 0
     colours = coarse.astype(np.float32)
     surface = _widest_surface(colours, smooth)
     if surface is None:
         return None
-    fit = _quadratic_fit(colours, surface)
+    points = np.flatnonzero(surface)
+    sample = np.divmod(points[:: 1 + len(points) // 600], surface.shape[1])
+    colour = np.median(colours[sample], axis=0)
+    fit = _quadratic_fit(colours, sample, colour)
     error = np.abs(colours - fit)
     hue_error = np.maximum(error[..., 1], error[..., 2])
-    colour = np.median(colours[surface], axis=0)
     # A blurred or pale edge lets the smooth region run into a leaf, which the fit does not follow.
     seen = surface & (error[..., 0] < 12 + 0.15 * colour[0]) & (hue_error < 7)
     if not seen.any():
         return None
     if colour[0] > 90:
         seen |= _in_shade(colours, fit, smooth, seen)
-    blotchiness, mottling = (float(np.percentile(each[surface], 75)) for each in (hue_error, error[..., 0]))
+    blotchiness, mottling = (float(np.percentile(each[sample], 75)) for each in (hue_error, error[..., 0]))
     roughness = np.abs(cv2.Laplacian(colours[..., 0], -1))
     return Ground(_fill_in(colours, seen), roughness, seen, colour, blotchiness, mottling)
 
@@ -80,7 +95,7 @@ def _widest_surface(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray | Non
             break
         is_alike = (np.linalg.norm(means - means[seed], axis=1) < SAME_COLOUR) & (areas >= 0.002 * smooth.size)
         surface = is_alike[labels]
-        span = cv2.contourArea(cv2.convexHull(cv2.findNonZero(surface.astype(np.uint8))))
+        span = cv2.contourArea(_hull(surface))
         if span > best_span:
             best, best_span = surface, span
     return best
@@ -100,18 +115,20 @@ def _in_shade(colours: np.ndarray, fit: np.ndarray, smooth: np.ndarray, seen: np
     return np.asarray(reaches_in[labels])
 
 
-def _quadratic_fit(colours: np.ndarray, surface: np.ndarray) -> np.ndarray:
-    """A quadratic in x and y for each channel, fitted to `surface` with outliers weighted down."""
-    y, x = np.meshgrid(*(np.linspace(-1, 1, side, dtype=np.float32) for side in surface.shape), indexing="ij")
-    terms = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y], axis=-1)
-    stride = max(1, int(surface.sum()) // 1000)
-    known, values = terms[surface][::stride].astype(np.float64), colours[surface][::stride]
-    error = values - np.median(values, axis=0)
+def _quadratic_fit(colours: np.ndarray, sample: tuple[np.ndarray, np.ndarray], colour: np.ndarray) -> np.ndarray:
+    """A quadratic in x and y for each channel, fitted to the `sample` with those far from `colour` weighted down."""
+    height, width, _ = colours.shape
+    y, x = np.indices((height, width), np.float32)
+    x, y = 2 * x / width - 1, 2 * y / height - 1
+    terms = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y])
+    known, values = terms[:, sample[0], sample[1]].T.astype(np.float64), colours[sample]
+    error = values - colour
     for spread in (30, 15, 8):
         weighted = known / (1 + np.square(error * (1, 3, 3) / spread).sum(axis=1, keepdims=True)) ** 2
         coefficients = np.linalg.solve(weighted.T @ known + np.diag([1e-9, *[1e-2] * 5]), weighted.T @ values)
         error = values - known @ coefficients
-    return np.asarray(terms @ coefficients.astype(np.float32))
+    # OpenCV's product, since numpy's may start a pool of threads.
+    return cv2.transform(cv2.merge(list(terms)), coefficients.T)
 
 
 def _fill_in(colours: np.ndarray, seen: np.ndarray) -> np.ndarray:

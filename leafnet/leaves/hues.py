@@ -18,7 +18,8 @@ def hue_masks(colours: np.ndarray, ground: np.ndarray) -> dict[Hue, np.ndarray]:
     cast = (ground[1:] - 128) / (ground[0] + 1)
     if ground[0] > 60 and np.hypot(*cast) < 0.12:
         chroma = chroma - cast * np.minimum(luma, ground[0])[..., None]
-    angle = (np.degrees(np.arctan2(-chroma[..., 1], chroma[..., 0])) - WARM_FROM) % 360 + WARM_FROM
+    angle = np.degrees(np.arctan2(-chroma[..., 1], chroma[..., 0]))
+    angle = np.where(angle < WARM_FROM, angle + 360, angle)
     strength = np.hypot(chroma[..., 0], chroma[..., 1])
     is_tinted = strength > 2 + 0.035 * luma
     green_from = np.where(luma < 130, OLIVE_FROM, GREEN_FROM)  # A dark yellow is olive green.

@@ -49,7 +49,7 @@ def judge_all(pieces: Iterable[Piece], size: tuple[int, int]) -> list[Candidate]
             break
         candidates.append(each := judge(piece, size))
         if each.kind == "leaf" and each.hue == "green" and piece.edge_share < 0.04:
-            least_area = max(least_area, 0.005 * piece.area)
+            least_area = max(least_area, 0.002 * piece.area)
     return in_context(candidates)
 
 
@@ -86,11 +86,15 @@ def in_context(candidates: list[Candidate]) -> list[Candidate]:
     squares = [thing for thing in things if thing.sides[0] < 1.5 * thing.sides[1] and thing.solidity > 0.85]
     marks = [each.piece for each in candidates if each.kind in ("writing", "other", "leaf") and each.hue != "green"]
 
+    letters = [each.piece for each in candidates if each.kind == "writing"]
+
     def revised(each: Candidate) -> Candidate:
         if each.kind == "leaf" and len(list(neighbours(each.piece, squares, reach=2))) >= 3:
             return replace(each, kind="made")
         if each.kind in ("leaf", "writing") and any(_is_fringe(each.piece, cover) for cover in covers):
             return replace(each, kind="made")
+        if each.kind == "leaf" and each.hue != "green" and len(list(neighbours(each.piece, letters, reach=1))) >= 2:
+            return replace(each, kind="writing")
         if each.kind == "writing" and each.hue != "foreign" and not any(neighbours(each.piece, marks, reach=1)):
             return replace(each, kind="leaf")
         return each

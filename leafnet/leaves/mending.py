@@ -81,7 +81,8 @@ def _next_part(main: Candidate, others: list[Candidate]) -> tuple[Candidate, np.
         is_leaflet = (
             is_alike and other.kind != "speck" and _is_compound(whole) and part.thickness < 1.6 * whole.thickness
         )
-        is_stalk = is_alike and part.thickness < 0.2 * whole.thickness and part.area < 0.1 * whole.area
+        is_line = part.sides[0] > 3 * part.thickness and part.contrast > 0.3 * whole.contrast
+        is_stalk = is_line and part.thickness < 0.2 * whole.thickness and part.area < 0.1 * whole.area
         if not (is_hair or is_leaflet or is_stalk):
             continue
         ours, theirs = (each.points[:: 1 + len(each.points) // 500].astype(np.float32) for each in (whole, part))
@@ -96,7 +97,7 @@ def _next_part(main: Candidate, others: list[Candidate]) -> tuple[Candidate, np.
 
 
 def _is_compound(piece: Piece) -> bool:
-    return piece.solidity < 0.72 and piece.thickness < 0.33 * piece.sides[0] and piece.sides[1] > 2 * piece.thickness
+    return piece.solidity < 0.72 and piece.thickness < 0.4 * piece.sides[0] and piece.sides[1] > 2 * piece.thickness
 
 
 def _union(one: Piece, other: Piece, bridge: np.ndarray, scene: Scene) -> Piece:

@@ -39,7 +39,7 @@ def trace(piece: Piece, picture: Picture, origin: tuple[float, float], step: flo
     contours, tree = cv2.findContours(mask, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
     outer = max((number for number, links in enumerate(tree[0]) if links[3] < 0), key=lambda n: len(contours[n]))
     holes = [
-        contour for contour, links in zip(contours, tree[0], strict=True) if links[3] == outer and len(contour) > 8
+        contour for contour, links in zip(contours, tree[0], strict=True) if links[3] == outer and len(contour) > 12
     ]
     outline, *gaps = (
         (_edge(contour[:, 0]) * step + corner).clip(0, picture.size).astype(np.float32)
@@ -50,13 +50,14 @@ def trace(piece: Piece, picture: Picture, origin: tuple[float, float], step: flo
 
 def _edge(contour: np.ndarray) -> np.ndarray:
     """A contour runs through the centres of the outermost pixels, in steps. The edge is smooth, and lies beyond."""
-    points = contour + 0.5
-    before, after = np.roll(points, 1, axis=0), np.roll(points, -1, axis=0)
-    along = after - before
-    along /= np.maximum(np.hypot(*along.T), 1e-6)[:, None]
+    # As complex numbers, with two points repeated at each end to close the curve.
+    points = np.take(contour @ (1, 1j), np.arange(-2, len(contour) + 2), mode="wrap") + (0.5 + 0.5j)
+    along = points[2:] - points[:-2]
+    along /= np.maximum(np.abs(along), 1e-6)
     # The outermost pixels lie on average half a pixel inside an upright edge, and 0.35 inside a diagonal one.
-    points += 0.5 * np.abs(along).max(axis=1, keepdims=True) * along[:, ::-1] * (-1, 1)
-    return np.asarray((np.roll(points, 1, axis=0) + 2 * points + np.roll(points, -1, axis=0)) / 4)
+    points = points[1:-1] + 0.5j * along * np.maximum(np.abs(along.real), np.abs(along.imag))
+    smooth = (points[:-2] + 2 * points[1:-1] + points[2:]) / 4
+    return np.stack([smooth.real, smooth.imag], axis=1)
 
 
 def _finer(

@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 
+from leafnet.leaves.ground import shrunk
 from leafnet.leaves.outlines import Leaf
 from leafnet.leaves.pieces import Piece, components
 
@@ -65,10 +66,7 @@ def _is_blurred(pixels: np.ndarray) -> bool:
 
     Blurring an edge of width s by t lowers its slope by the ratio r = s / sqrt(s^2 + t^2), so s = t r / sqrt(1 - r^2).
     """
-    luma = cv2.extractChannel(pixels, 0)
-    if (shrink := JUDGED_SIDE / max(luma.shape)) < 1:
-        size = (max(1, round(luma.shape[1] * shrink)), max(1, round(luma.shape[0] * shrink)))
-        luma = cv2.resize(luma, size, interpolation=cv2.INTER_AREA)
+    luma = shrunk(cv2.extractChannel(pixels, 0), JUDGED_SIDE)
     sharp, soft = (_steepest(each) for each in (luma, cv2.GaussianBlur(luma.astype(np.float32), (0, 0), MOST_BLUR)))
     return sharp > 16 and soft > sharp / 2**0.5
 
@@ -87,6 +85,6 @@ def _is_pair(piece: Piece) -> bool:
     depth = cv2.distanceTransform(np.pad(piece.filled[::step, ::step], 1), cv2.DIST_L2, 3)
     cores = [
         float(depth[window][part > 0].max())
-        for window, part in components((depth > 0.3 * depth.max()).view(np.uint8), 4)
+        for window, part in components((depth > 0.45 * depth.max()).view(np.uint8), 4)
     ]
     return len(cores) == 2 and min(cores) > 0.6 * max(cores)

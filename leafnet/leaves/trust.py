@@ -56,6 +56,8 @@ def are_credible(leaves: list[Candidate], candidates: list[Candidate], scene: Sc
         return False
     if _share_of_frame(leaves, scene) > 0.25 or _is_flower(best, ground):
         return False
+    if ground.seen.mean() > 0.85 and ground.colour[0] > 90 and ground.mottling < 3:
+        return True
     near = _surroundings(leaves, candidates, scene)
     if not near.any():
         return ground.mottling < 3 and ground.seen.mean() > 0.05
@@ -104,10 +106,11 @@ def _surroundings(leaves: list[Candidate], candidates: list[Candidate], scene: S
     """Where ground is expected, at its coarse size: near the leaves, and clear of them and of what is explained."""
 
     def spread(chosen: list[Candidate], radius: int) -> np.ndarray:
-        mask = np.zeros_like(scene.within)
+        coarse = np.zeros(scene.ground.seen.shape, np.uint8)
+        shrink = max(coarse.shape) / max(scene.within.shape)
         for each in chosen:
-            mask[each.piece.window] |= each.piece.filled if each.piece.is_solid else each.piece.mask
-        coarse = cv2.resize(mask * np.uint8(255), scene.ground.seen.shape[::-1], interpolation=cv2.INTER_AREA)
+            line = [(each.piece.points * shrink).astype(np.int32)]
+            cv2.drawContours(coarse, line, 0, (1,), cv2.FILLED if each.piece.is_solid else 1)
         return cv2.dilate(coarse, np.ones((2 * radius + 1,) * 2, np.uint8)) > 0
 
     explained = [each for each in candidates if each.kind in ("made", "writing")]

@@ -2,8 +2,9 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
@@ -168,9 +169,8 @@ def _plan(inputs: Inputs, px_per_cm: float | None, path_column: str, encoding: s
 
 def _unused(stem: str, taken: set[str]) -> str:
     """A stem that no other photo has, even on a disk that ignores case, and that tables keep as it is."""
-    # A spreadsheet would run such a start as a formula, and a leading dot hides a file.
-    stem = "/".join(part.strip().replace("\\", "_") or "_" for part in stem.split("/"))
-    stem = f"_{stem}" if PurePosixPath(stem).name == stem and stem[0] in "=+-@'." else stem
+    # A leading dot would hide a file, and a table escapes a path that starts as a formula does.
+    stem = re.sub(r"^[=+\-@'.]", r"_\g<0>", stem.replace("\\", "_").strip()) or "_"
     chosen, copy = stem, 1
     while chosen.casefold() in taken:
         chosen = f"{stem}-{(copy := copy + 1)}"

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from leafnet.data.index import SPLIT_NAMES, Index, Record
+from leafnet.data.readers.crops import PAGE, TABLE, Crops
 from leafnet.data.readers.naming import PLANT_HEADERS, build_index, ranks_among
 from leafnet.errors import LeafnetError, listing
 from leafnet.images import FORMATS, SUFFIXES, holds_image
@@ -49,8 +50,8 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
             yield prefix + name
 
 
-def find_images(folder: Path) -> tuple[list[str], list[str]]:
-    """The images below a folder, and a warning if other files were passed over.
+def find_images(folder: Path, expected: Collection[str] = ()) -> tuple[list[str], list[str]]:
+    """The images below a folder, and a warning if files other than the `expected` were passed over.
 
     A file that is named as an image counts unopened, so that a damaged one is reported. Others count by their header.
     """
@@ -58,7 +59,7 @@ def find_images(folder: Path) -> tuple[list[str], list[str]]:
     for path in walk(folder):
         if is_image(path) or (not path.lower().endswith(SIDECARS) and holds_image(folder / path)):
             images.append(path)
-        else:
+        elif path not in expected:
             others.append(path)
     if not others:
         return images, []
@@ -75,7 +76,8 @@ def read_folders(
 
     With `label_pattern`, the levels are that regular expression's groups, searched for in each file's name.
     """
-    paths, warnings = find_images(root)
+    crops = Crops(root)
+    paths, warnings = find_images(root, (TABLE, PAGE) if crops else ())
     pattern = _compile(label_pattern, levels) if label_pattern else None
     names = list((pattern and pattern.groupindex) or levels or ["label"])
     keys = [column_key(name) for name in names]
@@ -104,10 +106,12 @@ def read_folders(
             raise LeafnetError(f"{root / path} lies outside the split folders. Move it into one.")
         lineage = tuple(value for key, value in zip(keys, values, strict=True) if key != group_key)
         # "plant 1" of one cultivar is not "plant 1" of another.
-        group = "/".join(values[: keys.index(group_key) + 1]) if group_key in keys else ""
+        group = "/".join(values[: keys.index(group_key) + 1]) if group_key in keys else crops.sheet_of(path)
         return Record(path, lineage, split, group)
 
     layout = ("file names " if pattern else "folders ") + "/".join(["split"] * is_split + names)
+    if crops and group_key not in keys:
+        layout += ", grouped by sheet"
     index = build_index(root, ranks, [record(path) for path in paths], layout)
     index.warnings += warnings
     return index
