@@ -20,7 +20,7 @@ from PIL import Image
 from leafnet.data.synthetic import draw_leaf
 from leafnet.images import Picture
 from leafnet.leaves.finder import LEAST_SIDE, find_leaves
-from leafnet.leaves.measures import measure_leaf
+from leafnet.leaves.measures import crop_box, measure_leaf
 from leafnet.tables import read_csv
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -51,18 +51,19 @@ def sheets(data):
     boxes = {}
     for row in read_csv(data / "grapevine60_boxes.csv"):
         boxes.setdefault(row["photo"], []).append([float(row[edge]) for edge in ("x0", "y0", "x1", "y1")])
-    traced = []
+    by_crop, by_outline = [], []
     for file in files(data, "grapevine60-sheets"):
         sheet = find_leaves(file)
         for box in boxes[file.stem]:
             scaled = np.array(box) * max(sheet.size) / TRACED_SIDE
-            traced.append(max((overlap(scaled, leaf.box) for leaf in sheet.leaves), default=0))
-    found = sum(best >= 0.7 for best in traced)
+            by_crop.append(any(overlap(scaled, crop_box(sheet, leaf)) >= 0.7 for leaf in sheet.leaves))
+            by_outline.append(any(overlap(scaled, leaf.box) >= 0.7 for leaf in sheet.leaves))
     show(
         [
             {"check": "sheets: the exact count", "result": share(exact, len(truth))},
             {"check": f"sheets: the worst of {len(errors)} areas against ImageJ's", "result": f"{max(errors):.2%}"},
-            {"check": "grapevine60-sheets: traced leaves found, box overlap 0.7", "result": share(found, len(traced))},
+            {"check": "grapevine60-sheets: overlap 0.7 with a crop's box", "result": share(sum(by_crop), len(by_crop))},
+            {"check": "the same, with an outline's tight box", "result": share(sum(by_outline), len(by_outline))},
         ]
     )
 

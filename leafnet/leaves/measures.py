@@ -8,7 +8,7 @@ import numpy as np
 from leafnet.images import Box
 from leafnet.leaves.finder import Leaf, Sheet
 
-MARGIN = 0.06  # Around a crop, as a share of the leaf's longer side.
+MARGIN = 0.05  # On each side of a crop, as a share of the leaf's extent in that direction.
 COLOUR_SIDE = 300
 
 
@@ -54,14 +54,22 @@ def _mean_colour(sheet: Sheet, leaf: Leaf) -> list[float]:
     return [round(value, 1) for value in cv2.mean(pixels, inner if inner.any() else mask)[:3]]
 
 
+def crop_box(sheet: Sheet, leaf: Leaf) -> tuple[int, int, int, int]:
+    """The leaf's box with a margin of ground, in whole pixels within the picture."""
+    start, end = np.reshape(leaf.box, (2, 2))
+    margin = 2 + MARGIN * np.maximum(end - start, 0.4 * (end - start).max())
+    left, top, right, bottom = (
+        np.clip([start - margin, end + margin], 0, sheet.size).round().astype(int).ravel().tolist()
+    )
+    return left, top, right, bottom
+
+
 def crop_leaf(sheet: Sheet, leaf: Leaf) -> np.ndarray:
-    """`[h, w, 3]` uint8: the leaf at full resolution with a margin, and any other leaf there painted over."""
-    left, top, right, bottom = leaf.box
-    margin = 2 + MARGIN * max(right - left, bottom - top)
-    pixels, covered = sheet.picture.region(1, (left - margin, top - margin, right + margin, bottom + margin))
+    """`[h, w, 3]` uint8: its `crop_box` at full resolution, with any other leaf there painted over."""
+    pixels, covered = sheet.picture.region(1, crop_box(sheet, leaf))
     neighbours = [other.outline for other in sheet.leaves if other is not leaf and _overlap(other.box, covered)]
     if neighbours:
-        reach = np.ones((2 * round(margin / 6) + 3,) * 2, np.uint8)  # To take in their soft edges.
+        reach = np.ones((2 * (max(pixels.shape) // 120) + 3,) * 2, np.uint8)  # To take in their soft edges.
         others, own = cv2.dilate(_mask(neighbours, pixels, covered), reach), _mask([leaf.outline], pixels, covered)
         sample = np.s_[:: 1 + len(pixels) // 200, :: 1 + pixels.shape[1] // 200]
         bare = pixels[sample][(others[sample] | own[sample]) == 0]

@@ -85,6 +85,6 @@ def _is_pair(piece: Piece) -> bool:
     depth = cv2.distanceTransform(np.pad(piece.filled[::step, ::step], 1), cv2.DIST_L2, 3)
     cores = [
         float(depth[window][part > 0].max())
-        for window, part in components((depth > 0.45 * depth.max()).view(np.uint8), 4)
+        for window, part in components((depth > 0.55 * depth.max()).view(np.uint8), 4)
     ]
-    return len(cores) == 2 and min(cores) > 0.6 * max(cores)
+    return len(cores) == 2 and min(cores) > 0.72 * max(cores)

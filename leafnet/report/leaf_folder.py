@@ -19,7 +19,7 @@ from leafnet.images import UnreadableImage, in_parallel, usable_cores
 from leafnet.inference.inputs import Inputs, Picture, expand
 from leafnet.inference.references import to_jpeg
 from leafnet.leaves.finder import Sheet, find_leaves
-from leafnet.leaves.measures import crop_leaf, measure_leaf
+from leafnet.leaves.measures import crop_box, crop_leaf, measure_leaf
 from leafnet.progress import progress
 from leafnet.report.page import write_page
 from leafnet.tables import column_key, write_csv
@@ -192,7 +192,7 @@ def _crop_sheet(job: _Job, folder: Path, preview_side: int) -> CroppedSheet:
             result.rows.append(dict(zip(OWN_COLUMNS, (path, name, None, 0, 0, *sheet.size), strict=True)))
         for number, leaf in enumerate(sheet.leaves, 1):
             _save(crop_leaf(sheet, leaf), folder / (path := f"{job.stem}_{number}{suffix}"))
-            row = dict(zip(OWN_COLUMNS, (path, name, number, *map(round, leaf.box)), strict=True))
+            row = dict(zip(OWN_COLUMNS, (path, name, number, *crop_box(sheet, leaf)), strict=True))
             result.rows.append(row | measure_leaf(sheet, leaf, job.px_per_cm))
     except UnreadableImage as error:
         return CroppedSheet(name, error=str(error))
