@@ -254,7 +254,7 @@ def components(mask: np.ndarray, least_area: int) -> list[tuple[tuple[slice, sli
     if not contours:
         return []
     _, labels = cv2.connectedComponents(mask, connectivity=8)
-    boxes = [(cv2.boundingRect(contours[number]), number) for number in np.flatnonzero(tree[0, :, 3] < 0)]
+    boxes = [(cv2.boundingRect(contours[number]), number) for number in np.flatnonzero(tree[0, :, 3] < 0).tolist()]
     boxes.sort(key=lambda each: -each[0][2] * each[0][3])
     parts = []
     for (left, top, width, height), number in boxes[:MOST_PIECES]:
