@@ -134,10 +134,10 @@ def time_prototypes():
     from leafnet.data.splits import make_folds
     from leafnet.fewshot.search import PrototypeSearch
 
-    widths = [width for width in (96, 192, 384, 768) for _ in range(3)] + [384] * 4  # quick.yaml's blocks
+    widths = [192, 384, 384, 384, 768, 768, 768, 133, 123]  # quick.yaml's blocks
     labels, started = np.arange(250_000) % 10_000, time.perf_counter()
     folds, _ = make_folds(labels, [""] * len(labels), list(map(str, range(len(labels)))), 3, 0)
-    search = PrototypeSearch(10_000, widths, [1, 2], labels, folds)
+    search = PrototypeSearch(10_000, widths, [1], labels, folds)
     means, noise = 0.1 * torch.randn(10_000, sum(widths)), torch.randn(4096, 2, sum(widths))
     for rows in torch.arange(len(labels)).split(256):
         drawn = (noise[torch.randint(4096, (len(rows),))] + noise[torch.randint(4096, (len(rows),))]) / 2

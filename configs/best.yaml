@@ -1,15 +1,18 @@
-# The most accurate, at five times quick.yaml's work: ConvNeXt at two sizes, and a larger DINOv2
+# The most accurate, at about ten times quick.yaml's work: DINOv2-B joins in, and an answer averages more views
 model:
   backbone: convnext_tiny.fb_in22k
   frozen:
-    extra_backbones: [convnext_tiny.fb_in22k@224, vit_base_patch14_dinov2.lvd142m@224]
-    class_tokens: true
+    extra_backbones: [vit_base_patch14_dinov2.lvd142m]
+    leaf_pooling: true
     views: 4
-    view_budget: 800
-    relighting: 0.05
+    answer_views: 2
+    view_budget: 6000
+    bf16: true
 data:
   init_args:
-    image_size: 448
+    find_leaves: true
+    image_size: 224
     framing: pad
     crop_share: 1.0
+    batch_size: 64
     test_share: 0

@@ -37,6 +37,7 @@ _EXPORTS = {
     "nn.losses.taxonomic": ["TaxonomicLoss"],
     "nn.metrics": ["RankAccuracy"],
     "nn.prototypes": ["PrototypeBank"],
+    "nn.schedules": ["WarmupCosine"],
     "preprocessing": ["Preprocessing"],
     "taxonomy": ["Taxonomy"],
     "training.fitting": ["fit_run"],

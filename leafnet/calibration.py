@@ -8,6 +8,10 @@ MIN_IMAGES = 20
 COVERAGE = 0.98
 FALSE_UNKNOWN_RATE = 0.05
 RIVALS = 5
+PRECISION = 0.95
+LEAST_CONFIDENCE, LEAST_CONFIDENCE_IF_OPTIMISTIC = 0.7, 0.85
+CONFIDENCES = np.array([*np.arange(0.5, 0.985, 0.01), 0.99, 0.995, 0.999]).round(3)
+LEAF_CORRELATION = 0.4
 
 
 @dataclass
@@ -21,6 +25,9 @@ class Calibration:
         shortlist_floor: A class is on the short list from this probability up.
         novelty_limit: An image is `unknown` above this novelty.
         caveats: Why the above may be optimistic.
+        precisions: For each of `CONFIDENCES`, how often the answers from that confidence up are right. Empty before
+            format 3.
+        leaf_correlation: How much of their error the leaves of one plant share. At 1, more leaves are no firmer.
     """
 
     count: int
@@ -29,6 +36,23 @@ class Calibration:
     shortlist_floor: float
     novelty_limit: float
     caveats: list[str] = field(default_factory=list)
+    precisions: list[float] = field(default_factory=list)
+    leaf_correlation: float = 1.0
+
+    def firmness(self, leaves: np.ndarray) -> np.ndarray:
+        """How many independent leaves a mean over `leaves` is worth: `n / (1 + (n - 1) * correlation)`."""
+        return leaves / (1 + (leaves - 1) * self.leaf_correlation)
+
+    def confidence_for(self, precision: float) -> float:
+        """The least confidence from which answers are right at the rate `precision`.
+
+        It has a floor, since on an easy set even the doubtful answers could be added without breaking the rate.
+        """
+        floor = LEAST_CONFIDENCE_IF_OPTIMISTIC if self.caveats else LEAST_CONFIDENCE
+        floor = 1 - (1 - floor) * (1 - precision) / (1 - PRECISION)
+        failing = [row for row, found in enumerate(self.precisions) if found < precision]
+        first = failing[-1] + 1 if failing else 0
+        return max(floor, float(CONFIDENCES[first])) if first < len(CONFIDENCES) else np.inf
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -64,6 +88,20 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     return float(np.exp(minimize_scalar(cost, bounds=(-6, 6), method="bounded", options={"xatol": 1e-3}).x))
 
 
+def precisions(confidences: np.ndarray, is_right: np.ndarray) -> list[float]:
+    """For each of `CONFIDENCES`, the share of the answers from there up that are right.
+
+    Few held-out answers give a noisy count, so the rate that their confidences claim counts as 50 more. A higher
+    confidence is taken to be no worse than a lower one.
+    """
+    found = []
+    for least in CONFIDENCES:
+        kept = confidences >= least
+        claimed = confidences[kept].mean() if kept.any() else least
+        found.append((is_right[kept].sum() + 50 * claimed) / (kept.sum() + 50))
+    return np.maximum.accumulate(found).round(4).tolist()
+
+
 def calibrate(
     logits: np.ndarray, similarity: np.ndarray, labels: np.ndarray, caveats: list[str] | None = None
 ) -> Calibration | None:
@@ -75,7 +113,8 @@ def calibrate(
     if count < MIN_IMAGES:
         return None
     temperature = fit_temperature(logits, labels)
-    truth = np.exp(log_softmax(logits / temperature)[np.arange(count), labels])
+    probabilities = np.exp(log_softmax(logits / temperature))
+    truth = probabilities[np.arange(count), labels]
     misses = max(1, int((1 - COVERAGE) * (count + 1)))
     rejections = max(1, int(FALSE_UNKNOWN_RATE * (count + 1)))
     return Calibration(
@@ -86,4 +125,6 @@ def calibrate(
         shortlist_floor=min(float(np.sort(truth)[misses - 1]), 0.1),
         novelty_limit=float(np.sort(novelty(similarity))[-rejections]),
         caveats=list(caveats or []),
+        precisions=precisions(probabilities.max(axis=1), probabilities.argmax(axis=1) == labels),
+        leaf_correlation=LEAF_CORRELATION,
     )

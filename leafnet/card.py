@@ -8,6 +8,7 @@ from typing import Any
 from leafnet.calibration import MIN_IMAGES, Calibration
 from leafnet.errors import LeafnetError
 from leafnet.preprocessing import Preprocessing
+from leafnet.setups import SetUp
 from leafnet.taxonomy import Taxonomy
 
 FORMAT = 3
@@ -29,6 +30,8 @@ class ModelCard:
         trained_labels: For frozen prototypes, the classes whose means hold each image, by hash. Empty before format 3.
         held_out_hashes: For frozen prototypes, the hashes of the val and test images. Empty before format 3.
         trained_signatures: What recognises a training image that was saved again, from `copies.packed`.
+        training_views: For frozen prototypes, how many views of a leaf go into its class's mean. 0 before format 3.
+        setup: For frozen prototypes on leaves that were found, the set-up of the training photos.
     """
 
     taxonomy: Taxonomy
@@ -40,6 +43,8 @@ class ModelCard:
     trained_labels: dict[str, list[str]] = field(default_factory=dict)
     held_out_hashes: list[str] = field(default_factory=list)
     trained_signatures: str = ""
+    training_views: int = 0
+    setup: SetUp | None = None
 
     def note_images(self, rows: Iterable[Mapping[str, str]]) -> None:
         """Record what enrolment needs to know, from rows with a `hash`, a `label` and a `split`, as in split.csv."""
@@ -65,6 +70,7 @@ class ModelCard:
                 "taxonomy": self.taxonomy.to_dict(),
                 "preprocessing": asdict(self.preprocessing),
                 "calibration": self.calibration and asdict(self.calibration),
+                "setup": self.setup and vars(self.setup),
             }
         )
 
@@ -74,10 +80,16 @@ class ModelCard:
         check_format(version := fields.pop("format", None), source)
         if version == 1 and fields["network"]["kind"] == "prototypes":
             fields["network"]["class_tokens"] = False
+        if version < 3 and fields["network"]["kind"] == "prototypes":  # Only a plain ViT gave class tokens then.
+            backbones = fields["network"]["backbones"]
+            fields["network"]["backbones"] = [
+                [{"name": name, "vit_tokens_only": True}, size] for name, size in backbones
+            ]
         return cls(
             taxonomy=Taxonomy(**fields.pop("taxonomy")),
             preprocessing=Preprocessing(**fields.pop("preprocessing")),
             calibration=Calibration(**found) if (found := fields.pop("calibration")) else None,
+            setup=SetUp(**found) if (found := fields.pop("setup", None)) else None,
             **fields,
         )
 
@@ -85,7 +97,7 @@ class ModelCard:
         if given != self.preprocessing:
             raise LeafnetError(
                 f"The model takes {self.preprocessing}, but the data gives {given}. "
-                "Give the DataModule the model's image_size, framing and crop_share."
+                "Give the DataModule the model's image_size, framing, crop_share and find_leaves."
             )
 
     def trust_notes(self) -> list[str]:

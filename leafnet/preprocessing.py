@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from leafnet.leaves.square import cut_square
 from leafnet.leaves.traits import TRAIT_COUNT, traits_of
 
 
+class Finding(NamedTuple):
+    """What the leaf finder made of one image. With no leaves, the image is used whole unless it `is_empty`."""
+
+    leaves: int = 0
+    is_empty: bool = False
+    problems: tuple[str, ...] = ()
+
+
 @dataclass
 class Photo:
     """One image, prepared. It has a square for each leaf that was found, or else one square of the whole image.
@@ -20,15 +29,12 @@ class Photo:
         squares: `[squares, stored_size, stored_size, 3]` uint8.
         traits: `[squares, trait_count]` float32 measurements of each square's outline and light.
         outlines: Each leaf's `[points, 2]` x and y, as fractions of the upright picture.
-        problems: What is wrong with the photo, in plain words.
-        is_empty: It shows a plain ground with no leaf on it.
     """
 
     squares: np.ndarray
     traits: np.ndarray
+    finding: Finding = field(default_factory=Finding)
     outlines: list[np.ndarray] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    is_empty: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,13 +92,13 @@ class Preprocessing:
     def _from_sheet(self, sheet: Sheet) -> Photo:
         if not sheet.leaves:
             square = load_square(sheet.pixels(self.stored_size / min(sheet.size)), self.stored_size, self.framing)
-            return Photo(square[None], traits_of(None)[None], [], list(sheet.problems), is_empty=sheet.is_plain)
+            return Photo(square[None], traits_of(None)[None], Finding(0, sheet.is_plain, tuple(sheet.problems)))
         cuts = [cut_square(sheet, leaf, self.image_size, self.margin) for leaf in sheet.leaves]
         return Photo(
             squares=np.stack([cut.pixels for cut in cuts]),
             traits=np.stack([traits_of(cut) for cut in cuts]),
             outlines=[leaf.outline / np.array(sheet.size, np.float32) for leaf in sheet.leaves],
-            problems=list(sheet.problems),
+            finding=Finding(len(cuts), False, tuple(sheet.problems)),
         )
 
     def centre(self, stored: np.ndarray) -> np.ndarray:

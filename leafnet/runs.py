@@ -87,6 +87,11 @@ class RunFolder:
         return self.path / "cross_validation.csv"
 
     @property
+    def cross_validation_scores(self) -> Path:
+        """Each cross-validated leaf's `logits` and `similarity` for every class, its label, photo and group."""
+        return self.path / "cross_validation.npz"
+
+    @property
     def results(self) -> Path:
         """Written last: a run that has it is finished."""
         return self.path / "results.json"

@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from leafnet.cli.main import main
 from leafnet.data.synthetic import draw_leaves
+from leafnet.inference.evidence import Evidence
 
 TINY = "--model.backbone test_convnext --model.pretrained false --data.image_size 32 --trainer.accelerator cpu"
 TINY += " --trainer.precision 32 --trainer.enable_progress_bar false"
@@ -81,6 +83,11 @@ def in_new_process(*parts, status=0, launcher="", **environment):
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=os.environ | environment)
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def evidence(logits, novelty=0.1):
+    logits = np.array(logits)
+    return Evidence.of(logits, logits)._replace(novelty=np.full(len(logits), novelty))
 
 
 def state_of(run_folder):

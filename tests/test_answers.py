@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TINY, run
+from conftest import TINY, evidence, run
 from PIL import Image
 
 from leafnet import Identifier, Preprocessing, Taxonomy, enroll
@@ -100,7 +100,7 @@ def test_a_list_limits_the_names_and_leaves_the_confidences(probabilities, allow
     card = ModelCard(
         Taxonomy(["genus", "species"], lineages), Preprocessing(32), {}, Calibration(99, 1, 0.98, 0.05, 0.5)
     )
-    (found,) = answer(card, np.log([probabilities]), np.array([0.1]), allowed=np.array(allowed, bool))
+    (found,) = answer(card, evidence(np.log([probabilities])), allowed=np.array(allowed, bool))
     assert (found.verdict, found.summary, found.safe_rank) == (verdict, summary, safe_rank)
     assert (found.label, found.confidence) == ("Quercus alba", probabilities[0])
     assert found.top["genus"] == [("Quercus", pytest.approx(sum(probabilities[:2])))]
@@ -109,7 +109,7 @@ def test_a_list_limits_the_names_and_leaves_the_confidences(probabilities, allow
 
 def test_the_best_listed_class_is_named_however_improbable():
     card = ModelCard(Taxonomy.flat("abc"), Preprocessing(32), {})
-    (found,) = answer(card, np.array([[5000.0, 0, 1]]), np.array([0.1]), allowed=np.array([False, True, True]))
+    (found,) = answer(card, evidence([[5000.0, 0, 1]]), allowed=np.array([False, True, True]))
     assert (found.label, found.confidence, found.top["label"]) == ("c", 0, [("c", 0), ("b", 0)])
 
 

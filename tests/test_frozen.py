@@ -41,7 +41,7 @@ def test_streamed_whitening_matches_its_definition():
     features, labels = torch.randn(60, 5) @ torch.randn(5, 5) + 7, torch.arange(60) % 4
     sums = ClassSums.zeros(4, 5)
     for rows in torch.arange(60).split(7):
-        sums.add(features[rows], labels[rows])
+        sums.add(features[rows, None], labels[rows])
     spread = features.std(0, correction=0)
     spread = spread + 1e-3 * spread.mean()
     residuals = (features - torch.stack([features[labels == c].mean(0) for c in range(4)])[labels]) / spread
@@ -124,12 +124,12 @@ def test_a_transformer_can_be_described_by_its_class_tokens_alone():
     convolutional, transformer = network.backbones
     alone = PrototypeNetwork(2, [(convolutional.name, 32)]).widths
     assert network.widths == alone + [transformer.body.embed_dim] * 4
-    assert_close(network.blocks(images)[-1], transformer(images))
+    assert_close(network.pooled(images)[:, 0, -network.widths[-1] :], transformer(images))
 
 
 @pytest.mark.parametrize(
     ("views", "budget", "images", "expected"),
-    [(4, 800, 200, 4), (4, 800, 201, 2), (8, 800, 150, 4), (8, 800, 10**6, 2), (1, 800, 10**6, 1), (8, None, 10**6, 8)],
+    [(4, 800, 200, 4), (4, 800, 201, 2), (8, 800, 150, 4), (8, 800, 10**6, 1), (1, 800, 10**6, 1), (8, None, 10**6, 8)],
 )
 def test_many_images_get_fewer_views(views, budget, images, expected):
     assert FrozenPrototypes(views, view_budget=budget).views_for(images) == expected
@@ -163,8 +163,8 @@ def test_what_is_named_as_noise_no_longer_decides_the_class():
 
 
 def test_relighting_moves_the_whitening_but_no_class_mean(leaves):
-    run(QUICK, leaves, "--model.frozen.views 1")
-    run(QUICK, leaves, "--model.frozen.views 1 --model.frozen.relighting 0 --run_dir plain")
+    run(QUICK, leaves, "--model.frozen.views 1 --model.frozen.relighting 0.05")
+    run(QUICK, leaves, "--model.frozen.views 1 --run_dir plain")
     lit, plain = state_of(Path("run")), state_of(Path("plain"))
     assert torch.equal(lit["network.class_means"], plain["network.class_means"])
     assert not torch.allclose(lit["network.whitenings.0.matrix"], plain["network.whitenings.0.matrix"])

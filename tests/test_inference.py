@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY_FROZEN, in_new_process, run, state_of
+from conftest import TINY_FROZEN, evidence, in_new_process, run, state_of
 from PIL import Image
 
 from leafnet import Identifier, LeafnetError, Preprocessing, Taxonomy, enroll, export
@@ -101,7 +101,7 @@ def test_verdicts(probabilities, distance, verdict, summary):
         ["genus", "species"], [("Quercus", "Quercus alba"), ("Quercus", "Quercus robur"), ("Acer", "Acer mono")]
     )
     card = ModelCard(tree, Preprocessing(32), {}, Calibration(100, 2.0, 0.98, 0.05, 0.5))
-    (found,) = answer(card, 2 * np.log([probabilities]), np.array([distance]))
+    (found,) = answer(card, evidence(2 * np.log([probabilities]), distance))
     assert (found.verdict, found.summary, found.confidence) == (verdict, summary, probabilities[0])
 
 

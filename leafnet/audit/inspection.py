@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,20 @@ import torch
 from torch import Tensor
 
 from leafnet.audit import doubts
-from leafnet.data.cache import ImageStore, UnreadableFiles, open_store
-from leafnet.data.checks import alike_names, copies, split_warnings
+from leafnet.data.cache import UnreadableFiles, open_store
+from leafnet.data.checks import alike_names, background_warnings, copies, leaf_warnings, split_warnings
 from leafnet.data.copies import MOST_COMPARED
 from leafnet.data.index import SPLITS, Index, TaxonomyConflict
-from leafnet.data.loader import LeafDataset, evaluation_loader
+from leafnet.data.loader import LeafDataset
 from leafnet.data.readers.collection import read_collection
+from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError
+from leafnet.fewshot.extraction import round_to_bf16
+from leafnet.fewshot.fit import fitting_extractor, own_squares
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.files import check_overwrite, write_json
-from leafnet.nn.devices import exact_float32, find_device
+from leafnet.leaves.traits import GROUND_COLOUR, IS_LEAF
+from leafnet.nn.devices import find_device
 from leafnet.preprocessing import Preprocessing
 from leafnet.progress import progress
 from leafnet.report.page import write_page
@@ -29,8 +32,8 @@ from leafnet.report.pictures import thumbnail
 from leafnet.statistics import wilson_interval
 
 # The same as quick.yaml's, so that the two share one cache.
-PREPROCESSING = Preprocessing(224, "pad")
-BATCH_SIZE, IMAGES_IN_MEMORY = 8, 512
+PREPROCESSING = Preprocessing(224, "pad", find_leaves=True)
+IMAGES_IN_MEMORY = 512
 
 
 @dataclass
@@ -133,6 +136,8 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
         return found
     if index.is_split:
         found.warnings += split_warnings(index, store.pictures, index.splits)
+    training_rows = training_rows[~store.is_empty[training_rows]]
+    found.warnings += leaf_warnings(index, store.findings) + background_warnings(index, store, training_rows)
     duplicates = [_duplicate(index, store, *pair) for pair in copies(store.pictures)]
     found.duplicates = sorted(duplicates, key=lambda pair: not pair["serious"])
 
@@ -141,11 +146,10 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
             f"Pixels are compared only in sets of up to {MOST_COMPARED:,} images. Inspect it in parts."
         )
     elif len(index) > 1:
-        batches = _batches(index, store, np.arange(len(index)), torch.device("cpu"), "Comparing")
-        colours = torch.cat([doubts.border_colours(images) for images in batches])
+        colours = _backgrounds(store)
         accuracy, chance = doubts.background_accuracy(colours, index.labels, index.groups, store.pictures)
         found.background = {"accuracy": accuracy, "least": wilson_interval(accuracy, len(index))[0], "chance": chance}
-        if backbone and found.training_classes > 1:
+        if backbone and len(np.unique(index.labels[training_rows])) > 1:
             try:
                 blocks = stage_features(index, store, training_rows, backbone, weights)
                 found.suspects, found.label_sensitivity = _suspects(index.subset(training_rows.tolist()), blocks)
@@ -172,31 +176,41 @@ def _duplicate(index: Index, store: ImageStore, first: int, second: int) -> dict
     return {"first": index.paths[first], "second": index.paths[second], "remark": remark, "serious": bool(faults)}
 
 
-def _batches(index: Index, store: ImageStore, rows: np.ndarray, device: torch.device, task: str) -> Iterable[Tensor]:
-    def images() -> Iterator[Tensor]:
-        for start in range(0, len(rows), IMAGES_IN_MEMORY):
-            dataset = LeafDataset(index, store.remapped(), rows[start : start + IMAGES_IN_MEMORY], device)
-            for batch in evaluation_loader(dataset, BATCH_SIZE):
-                yield batch.images
+def _chunks(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, math.ceil(len(rows) / IMAGES_IN_MEMORY))
 
-    return progress(images(), task, math.ceil(len(rows) / BATCH_SIZE), "batch")
+
+def _backgrounds(store: ImageStore) -> Tensor:
+    """`[images, 12]` colours: four times that of the ground around the first leaf, or else those of the four edges."""
+    traits = store.traits[store.starts]
+    colours = torch.tensor(2.55 * traits[:, GROUND_COLOUR]).repeat(1, 4)  # On the scale of 8-bit values.
+    if len(whole := np.flatnonzero(traits[:, IS_LEAF.start] == 0)):
+        for rows in _chunks(whole):
+            pixels = torch.from_numpy(store.remapped().read(store.starts[rows]))
+            colours[rows] = doubts.border_colours(pixels.permute(0, 3, 1, 2))
+    return colours
 
 
 @torch.no_grad()
 def stage_features(
     index: Index, store: ImageStore, rows: np.ndarray, backbone: str, weights: str | None = None
 ) -> list[Tensor]:
-    """The pooled stages of a frozen backbone, a `[len(rows), width]` block each, in bf16 to halve the memory."""
+    """Each photo's mean over its leaves, a `[len(rows), width]` block each, in bf16 to halve the memory.
+
+    They are quick.yaml's first view, so a fit finds them in the cache.
+    """
     device = find_device()
-    network = PrototypeNetwork(1, [(backbone, store.preprocessing.image_size)])
+    network = PrototypeNetwork(1, [(backbone, store.preprocessing.image_size)], leaf_pooling=True)
     network.backbones[0].load_weights(weights)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    features = torch.empty(len(rows), network.width, dtype=torch.bfloat16)
-    batches = _batches(index, store, rows, device, "Extracting features")
-    with exact_float32(device):
-        for images, part in zip(batches, features.split(BATCH_SIZE), strict=True):
-            part.copy_(network.pooled(images)[:, 0])
-    return list(features.split(network.widths, dim=1))
+    round_to_bf16(network.backbones)
+    network.centre_outlines(store.traits)
+    extract, parts = fitting_extractor(network, store), []
+    for chunk in progress(_chunks(rows), "Extracting features", unit="part"):
+        for squares, _ in own_squares(LeafDataset(index, store.remapped(), chunk, device), "Extracting features"):
+            leaves = extract(squares.images, squares.traits, views=1)[:, 0].cpu().split(squares.counts.tolist())
+            parts.append(torch.stack([each.mean(dim=0) for each in leaves]).bfloat16())
+    return list(torch.cat(parts).split(network.widths, dim=1))
 
 
 def _suspects(index: Index, blocks: list[Tensor]) -> tuple[list[dict[str, Any]], float]:

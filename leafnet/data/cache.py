@@ -22,16 +22,17 @@ import xxhash
 from filelock import FileLock
 
 from leafnet.data.copies import MOST_COMPARED, SIGNATURE_WIDTH, signature
-from leafnet.data.store import Finding, ImageStore
+from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file, cache_folder, write_text
 from leafnet.images import UnreadableImage, in_parallel
 from leafnet.leaves.finder import FINDER_VERSION
-from leafnet.preprocessing import Preprocessing
+from leafnet.preprocessing import Finding, Preprocessing
 from leafnet.progress import progress
 
-DECODER_VERSION = 3
+DECODER_VERSION = 4
 MOST_LISTED = 50
+FEATURE_SHARE = 0.05  # Of the limit. A feature is a tenth the size of its square.
 
 
 class UnreadableFiles(LeafnetError):
@@ -62,8 +63,7 @@ def hash_and_decode(file: Path, preprocessing: Preprocessing) -> Decoded | Unrea
         return error.with_traceback(None)
     with file.open("rb") as contents:
         digest = hashlib.file_digest(contents, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
-    finding = Finding(len(photo.outlines), photo.is_empty, tuple(photo.problems))
-    return Decoded(digest, finding, photo.squares, photo.traits, signature(thumbnail, source_side))
+    return Decoded(digest, photo.finding, photo.squares, photo.traits, signature(thumbnail, source_side))
 
 
 def open_store(
@@ -83,7 +83,7 @@ def open_store(
         framing += [str(preprocessing.image_size), str(FINDER_VERSION)]
     family = _digest([str(DECODER_VERSION), str(root.resolve()), *framing])
     folder = cache_folder() / "images"
-    entry, limit = _Entry(folder / f"{family}-{_digest(stamps)}"), limit_gb * 1e9
+    entry, limit = _Entry(folder / f"{family}-{_digest(stamps)}"), limit_gb * 1e9 * (1 - FEATURE_SHARE)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{family}.lock"):
@@ -100,7 +100,9 @@ def open_store(
         raise LeafnetError(f"The image cache {folder} is unusable ({error}). Set LEAFNET_CACHE to another.") from error
     assert store is not None
     fits = store.pixels is not None and store.pixels.nbytes <= limit
-    return replace(store, paths=paths, pixels=store.pixels if fits else None)
+    return replace(
+        store, paths=paths, pixels=store.pixels if fits else None, feature_bytes=limit_gb * 1e9 * FEATURE_SHARE
+    )
 
 
 def _digest(texts: Sequence[str]) -> str:

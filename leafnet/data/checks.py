@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from leafnet.data.index import Index
-from leafnet.data.store import Finding
+from leafnet.data.store import ImageStore
 from leafnet.errors import listing
+from leafnet.preprocessing import Finding
+from leafnet.setups import telling_backgrounds
 from leafnet.taxonomy import Taxonomy, loose_name
 
 
@@ -64,6 +66,12 @@ def split_warnings(index: Index, pictures: Sequence[str], splits: np.ndarray) ->
     if "test" in splits and (untested := classes - set(index.labels[splits == "test"].tolist())):
         warnings.append(f"{len(untested)} of {len(classes)} classes have no test image.")
     return warnings
+
+
+def background_warnings(index: Index, store: ImageStore, rows: np.ndarray) -> list[str]:
+    """A sentence on the classes that their background gives away, among the images at `rows`."""
+    labels = np.repeat(index.labels[rows], store.counts[rows])
+    return telling_backgrounds(store.traits[store.squares_of(rows)], labels, index.taxonomy.classes)
 
 
 def leaf_warnings(index: Index, findings: Sequence[Finding]) -> list[str]:

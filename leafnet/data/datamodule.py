@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from leafnet.calibration import MIN_IMAGES
 from leafnet.data.cache import open_store
-from leafnet.data.checks import label_warnings, leaf_warnings, overlap_warnings, split_warnings
+from leafnet.data.checks import background_warnings, label_warnings, leaf_warnings, overlap_warnings, split_warnings
 from leafnet.data.copies import MOST_COMPARED
 from leafnet.data.index import SPLITS, Index
 from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader, resident_pixels, training_loader
@@ -205,7 +205,7 @@ class LeafDataModule(LightningDataModule):
         """What should stand beside any score on this data."""
         index, pictures = self.index, self.store.pictures
         found = index.warnings + label_warnings(index, pictures) + split_warnings(index, pictures, self.splits)
-        found += leaf_warnings(index, self.store.findings)
+        found += leaf_warnings(index, self.store.findings) + background_warnings(index, self.store, self.rows("train"))
         if self.store.signatures is None and not index.is_split:
             found.append(f"Past {MOST_COMPARED:,} images, only identical files are recognised as copies.")
         wants_test = not (index.is_split or self.train_on_all) and self.test_quota(index.labels).any()

@@ -76,8 +76,11 @@ class LeafDataset(Dataset[tuple[Tensor, int]]):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        pixels = self.preprocessing.centre(self.store.read([self.store.starts[self.rows[index]]])[0])
-        return torch.from_numpy(pixels).permute(2, 0, 1), int(self.index.labels[index])
+        return torch.from_numpy(self.first_square(index)).permute(2, 0, 1), int(self.index.labels[index])
+
+    def first_square(self, index: int) -> np.ndarray:
+        """`[image_size, image_size, 3]` uint8."""
+        return self.preprocessing.centre(self.store.read([self.store.starts[self.rows[index]]])[0])
 
     def stored_batches(self, squares: np.ndarray, sizes: Sequence[int]) -> Iterator[Tensor]:
         """`[size, stored_size, stored_size, 3]` uint8 on the device, for each of `sizes`."""

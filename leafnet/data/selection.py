@@ -8,7 +8,7 @@ from torch.utils.data import DistributedSampler
 
 from leafnet.card import ModelCard
 from leafnet.data import copies
-from leafnet.data.loader import Batch
+from leafnet.data.loader import Batch, Squares
 from leafnet.distributed import process_rank, world_size
 
 
@@ -33,6 +33,15 @@ def select_scored(
     if own_training is None and signatures is not None:
         is_scored &= ~copies.has_copy(signatures, copies.unpacked(card.trained_signatures))
     return is_scored
+
+
+def squares_of(batch: Any, rows: np.ndarray) -> Squares:
+    """Every square of some of a batch's photos. Another loader's photos are one square each, with no traits."""
+    if not isinstance(batch, Batch) or batch.squares is None:
+        return Squares(batch[0][rows], batch[0].new_zeros(len(rows), 0), np.ones(len(rows), int))
+    images, traits, counts = batch.squares
+    kept = np.flatnonzero(np.repeat(np.isin(np.arange(len(counts)), rows), counts))
+    return Squares(images[kept].to(batch.images.device), traits[kept].to(batch.images.device), counts[rows])
 
 
 class Shard:

@@ -4,22 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from leafnet.data.copies import first_copies
 from leafnet.errors import LeafnetError
 from leafnet.images import UnreadableImage
-from leafnet.preprocessing import Preprocessing
-
-
-class Finding(NamedTuple):
-    """What the leaf finder made of one image. With no leaves, the image is used whole unless it `is_empty`."""
-
-    leaves: int = 0
-    is_empty: bool = False
-    problems: tuple[str, ...] = ()
+from leafnet.preprocessing import Finding, Preprocessing
 
 
 @dataclass
@@ -30,6 +21,7 @@ class ImageStore:
         pixels: `[squares, stored_size, stored_size, 3]` uint8, if they are cached.
         traits: `[squares, trait_count]` float32.
         signatures: They recognise a picture that was saved again. None past `MOST_COMPARED` images.
+        feature_bytes: How much the cache may hold of features extracted from images.
     """
 
     root: Path
@@ -40,6 +32,7 @@ class ImageStore:
     pixels: np.ndarray | None
     traits: np.ndarray
     signatures: np.ndarray | None
+    feature_bytes: float = 0
 
     @cached_property
     def counts(self) -> np.ndarray:

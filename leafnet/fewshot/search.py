@@ -19,7 +19,7 @@ from leafnet import distributed
 from leafnet.fewshot.whitening import ClassSums, Whitening
 from leafnet.progress import progress
 
-SHRINKAGES = [1.0, 0.1, 0.01, 10.0]
+SHRINKAGES = [0.3, 0.03, 3.0]
 MAX_SAMPLE, MAX_SCORES = 4000, 6_000_000
 USUAL_SCALE = 25.0
 EVEN_SHARES_PRIOR = 8.0
@@ -91,9 +91,10 @@ class PrototypeSearch:
         self.waiting = []
         slots, labels, folds = self.slots[indices], self.labels[indices], self.folds[indices]
         for option, views in enumerate(self.view_options):
-            features = pooled[:, :views].mean(dim=1)
-            self.sample[option, slots[slots >= 0]] = features[slots >= 0]
-            for block, by_fold in zip(features.split(self.widths, dim=1), self.sums[option], strict=True):
+            # The views that an answer does not average are further examples, which teach the whitening about pose.
+            examples = pooled.unflatten(1, (-1, views)).mean(dim=2)
+            self.sample[option, slots[slots >= 0]] = examples[slots >= 0, 0]
+            for block, by_fold in zip(examples.split(self.widths, dim=2), self.sums[option], strict=True):
                 for fold, sums in enumerate(by_fold):
                     sums.add(block[folds == fold], labels[folds == fold])
 
@@ -105,7 +106,7 @@ class PrototypeSearch:
                 distributed.sum_across_processes(part)
         labels, folds = self.labels[self.indices], self.folds[self.indices]
 
-        # The defaults (every view, shrinkage 1) come first, and give way to a gain of half a standard error.
+        # The defaults (every view, shrinkage 0.3) come first, and give way to a gain of half a standard error.
         best = None
         for option in progress(range(len(self.view_options))[::-1], "Cross-validating", unit="setting"):
             for shrinkage, cosines in zip(SHRINKAGES, self._held_out_cosines(option), strict=True):

@@ -22,10 +22,11 @@ class ClassSums:
         return cls(torch.zeros(classes), torch.zeros(classes, width), torch.zeros(width, width, dtype=torch.float64))
 
     def add(self, features: Tensor, labels: Tensor) -> None:
+        """Take `[images, examples, width]`. An image counts once, however many examples it gives."""
         self.counts += torch.bincount(labels, minlength=len(self.counts))
-        self.sums.index_add_(0, labels, features)
-        precise = features.double()
-        self.products.addmm_(precise.T, precise)
+        self.sums.index_add_(0, labels, features.mean(dim=1))
+        precise = features.flatten(0, 1).double()
+        self.products.addmm_(precise.T, precise, alpha=1 / features.shape[1])
 
     def add_noise(self, changes: Tensor) -> None:
         """Count `[rows, width]` changes as variation within classes. No count or mean moves."""

@@ -1,15 +1,22 @@
 """From scores to names and verdicts. Checkpoints, exported models and test runs all answer through this code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from leafnet.calibration import log_softmax, novelty
+from leafnet.calibration import PRECISION, Calibration, log_softmax
 from leafnet.card import ModelCard
+from leafnet.inference.evidence import Evidence
+from leafnet.preprocessing import Finding
+from leafnet.setups import CUES
 
 Verdict = Literal["identified", "uncertain", "unknown", "error"]
-MIN_CONFIDENCE = 0.8
+SHORTLIST_OF_ONE = 0.8  # Below this confidence, a short list also holds the runner-up.
+# In quite another set-up the temperature and the novelty limit are raised by these.
+SHIFT_TEMPERATURE, SHIFT_NOVELTY = 0.0, 0.3
+EMPTY_NOVELTY = 1.0
 OFF_LIST = "more like a class that is not on the list"
 
 
@@ -27,6 +34,10 @@ class Answer:
         lineage: The label's taxon at each rank, with that taxon's summed probability.
         top: The most probable taxa at each rank.
         embedding: The image's unit-length feature, if it was asked for.
+        leaves: How many leaves were found in the photo. It is 0 where the photo was used whole, or is empty.
+        photo_note: Anything that is wrong with the photo, or unlike the training photos, in plain words.
+        leaf: Where there is an answer for each leaf, its number within the photo, from 1.
+        outlines: Each leaf's `[points, 2]` x and y, as fractions of the upright picture.
     """
 
     path: str = ""
@@ -42,21 +53,27 @@ class Answer:
     group: str | None = None
     error: str | None = None
     embedding: np.ndarray | None = field(default=None, repr=False, compare=False)
+    leaves: int = 0
+    photo_note: str = ""
+    leaf: int | None = None
+    outlines: list[np.ndarray] = field(default_factory=list, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything but the embedding, as plain values."""
-        return {name: value for name, value in vars(self).items() if name != "embedding"}
+        """Everything but the embedding and the outlines, as plain values."""
+        return {name: value for name, value in vars(self).items() if name not in ("embedding", "outlines")}
 
     def to_brief_row(self) -> dict[str, Any]:
         """One row of a table for the eye."""
         confidence = "" if self.confidence is None else f"{self.confidence:.1%}"
-        remark = self.error or ("" if self.verdict == "identified" else self.summary)
+        remarks = [self.error or ("" if self.verdict == "identified" else self.summary), self.photo_note]
+        remark = "; ".join(dict.fromkeys(filter(None, remarks)))
         return {"path": self.path, "label": self.label, "confidence": confidence, "verdict": self.verdict, "": remark}
 
     def to_row(self) -> dict[str, Any]:
         """One row of a predictions table."""
         names = ("path", "label", "confidence", "verdict", "novelty", "summary", "safe_rank")
         row = {name: getattr(self, name) for name in names} | {"shortlist": " | ".join(self.shortlist)}
+        row |= {"leaves": self.leaves, "photo_note": self.photo_note} | ({"leaf": self.leaf} if self.leaf else {})
         for rank, (name, probability) in list(self.lineage.items())[:-1]:
             row |= {rank: name, f"{rank}_confidence": probability}
         for place, (name, probability) in enumerate(next(reversed(self.top.values()), [])[1:], start=2):
@@ -64,26 +81,47 @@ class Answer:
         return row | ({} if self.group is None else {"group": self.group}) | {"error": self.error}
 
 
+def probabilities(card: ModelCard, evidence: Evidence) -> np.ndarray:
+    """`[rows, classes]` calibrated log probabilities. More leaves make them firmer, and another set-up softer."""
+    logits = evidence.logits.astype(np.float64)
+    if calibration := card.calibration:
+        temperature = calibration.temperature * (1 + SHIFT_TEMPERATURE * evidence.shift)
+        logits = logits * (calibration.firmness(evidence.leaves) / temperature)[:, None]
+    return log_softmax(logits)
+
+
 def answer(
-    card: ModelCard, logits: np.ndarray, novelties: np.ndarray, top_k: int = 5, allowed: np.ndarray | None = None
+    card: ModelCard, evidence: Evidence, top_k: int = 5, allowed: np.ndarray | None = None, precision: float = PRECISION
 ) -> list[Answer]:
-    """An answer for each row of `[images, classes]` logits. `allowed` marks the classes that may be named.
+    """An answer for each row. `allowed` marks the classes that may be named, and `precision` is that of `identified`.
 
     Probabilities are over all the classes. Rescaled to a list, they would make a poor match look certain.
     """
-    scaled = logits.astype(np.float64) / (card.calibration.temperature if card.calibration else 1)
     allowed = np.ones(len(card.taxonomy), bool) if allowed is None else allowed
-    rows = zip(log_softmax(scaled), novelties, strict=True)
-    return [_answer(card, row, float(value), top_k, allowed) for row, value in rows]
+    answers = []
+    for row, novelty, shift in zip(probabilities(card, evidence), evidence.novelty, evidence.shift, strict=True):
+        found = _names(card, row, top_k, allowed)
+        found.novelty = round(float(novelty), 6)
+        # A known plant in another set-up is far from every prototype too, which says nothing against the plant.
+        _judge(card, found, row, float(novelty - SHIFT_NOVELTY * shift), allowed, precision)
+        answers.append(found)
+    return answers
 
 
-def answer_rows(
-    card: ModelCard, logits: np.ndarray, similarity: np.ndarray, labels: np.ndarray
-) -> list[dict[str, Any]]:
-    """Table rows for images whose classes are known."""
-    answers = answer(card, logits, novelty(similarity))
-    classes = card.taxonomy.classes
-    return [{"path": "", "truth": classes[label]} | each.to_row() for each, label in zip(answers, labels, strict=True)]
+def empty_answer() -> Answer:
+    return Answer(confidence=0.0, verdict="unknown", novelty=EMPTY_NOVELTY, summary="no leaf was found")
+
+
+def photo_note(card: ModelCard, leaves: Evidence, found: int, problems: Sequence[str]) -> str:
+    """The note on one photo, from its squares' evidence, the number of leaves `found` and the finder's problems."""
+    notes = list(problems)
+    notes += [cue.note for cue, share in zip(CUES, leaves.unlike.mean(axis=0), strict=True) if share >= 0.5]
+    if card.setup and not found and not problems:
+        notes.append("no leaf was found on a plain background, so the whole photo was used, unlike the training photos")
+    dissenting = int(np.sum(leaves.logits.argmax(axis=1) != leaves.logits.mean(axis=0).argmax()))
+    if dissenting:
+        notes.append(f"the leaves disagree: {dissenting} of {len(leaves.logits)} look more like another class")
+    return "; ".join(notes)
 
 
 def _best(scores: np.ndarray, allowed: np.ndarray, count: int) -> list[int]:
@@ -94,10 +132,10 @@ def _best(scores: np.ndarray, allowed: np.ndarray, count: int) -> list[int]:
     return indices[np.argsort(-scores[indices], kind="stable")].tolist()
 
 
-def _answer(card: ModelCard, log_probabilities: np.ndarray, novelty: float, top_k: int, allowed: np.ndarray) -> Answer:
-    taxonomy, calibration, probabilities = card.taxonomy, card.calibration, np.exp(log_probabilities)
+def _names(card: ModelCard, log_probabilities: np.ndarray, top_k: int, allowed: np.ndarray) -> Answer:
+    taxonomy, probabilities = card.taxonomy, np.exp(log_probabilities)
     best = _best(log_probabilities, allowed, top_k)[0]
-    found = Answer(label=taxonomy.classes[best], verdict="uncertain", novelty=round(novelty, 6))
+    found = Answer(label=taxonomy.classes[best], verdict="uncertain")
     for rank in taxonomy.ranks:
         names, ancestors = taxonomy.names(rank), taxonomy.ancestors(rank)
         summed = np.bincount(ancestors, probabilities)
@@ -107,21 +145,36 @@ def _answer(card: ModelCard, log_probabilities: np.ndarray, novelty: float, top_
         found.lineage[rank] = names[ancestors[best]], round(float(summed[ancestors[best]]), 6)
         found.top[rank] = [(names[taxon], round(float(summed[taxon]), 6)) for taxon in top]
     found.confidence = found.lineage[taxonomy.ranks[-1]][1]
-    is_off_list = log_probabilities[best] < log_probabilities.max()
+    return found
+
+
+def _is_identified(calibration: Calibration, confidence: float, listed: int, precision: float) -> bool:
+    if calibration.precisions:
+        return confidence >= calibration.confidence_for(precision)
+    # Formats 1 and 2 did not measure it, and ask for a short list of one.
+    return listed == 1 and confidence >= (SHORTLIST_OF_ONE if precision <= PRECISION else precision)
+
+
+def _judge(
+    card: ModelCard, found: Answer, log_probabilities: np.ndarray, novelty: float, allowed: np.ndarray, precision: float
+) -> None:
+    """Fill in the verdict, the short list and the summary."""
+    taxonomy, calibration, best = card.taxonomy, card.calibration, _best(log_probabilities, allowed, 1)[0]
+    is_off_list, confidence = log_probabilities[best] < log_probabilities.max(), found.confidence or 0.0
     if calibration is None:
         found.summary = OFF_LIST if is_off_list else f"perhaps {found.label}"
-        return found
+        return
 
-    plausible, is_confident = probabilities >= calibration.shortlist_floor, found.confidence >= MIN_CONFIDENCE
+    plausible = np.exp(log_probabilities) >= calibration.shortlist_floor
     length = int(np.count_nonzero(plausible & allowed))
-    listed = _best(log_probabilities, allowed, max(length, 1 if is_confident else 2))
+    listed = _best(log_probabilities, allowed, max(length, 1 if confidence >= SHORTLIST_OF_ONE else 2))
     found.shortlist = [taxonomy.classes[label] for label in listed]
     if novelty > calibration.novelty_limit or (is_off_list and not plausible[best]):
         found.verdict, found.summary = "unknown", OFF_LIST if is_off_list else "unlike the known classes"
-        return found
-    if is_confident and len(listed) == 1:
+        return
+    if _is_identified(calibration, confidence, len(listed), precision):
         found.verdict, found.summary, found.safe_rank = "identified", taxonomy.classes[best], taxonomy.ranks[-1]
-        return found
+        return
 
     # A rank is safe only if the classes that may not be named agree on it too.
     contenders = listed + _best(log_probabilities, np.ones_like(allowed), max(int(plausible.sum()), 2))
@@ -135,4 +188,16 @@ def _answer(card: ModelCard, log_probabilities: np.ndarray, novelty: float, top_
         found.summary = f"perhaps {found.label}"
     else:
         found.summary = " or ".join(found.shortlist) if len(listed) <= 3 else f"one of {len(listed)} classes"
-    return found
+
+
+def labelled_rows(
+    card: ModelCard, leaves: Evidence, findings: Sequence[Finding], sizes: np.ndarray, labels: np.ndarray
+) -> list[dict[str, Any]]:
+    """Table rows for photos whose classes are known. Each photo has `sizes` of the `leaves`."""
+    rows, ends = [], np.cumsum(sizes)
+    for photo, found in enumerate(answer(card, leaves.pooled(sizes))):
+        finding, own = findings[photo], leaves.take(slice(ends[photo] - sizes[photo], ends[photo]))
+        found = empty_answer() if finding.is_empty else found
+        found.leaves, found.photo_note = finding.leaves, photo_note(card, own, finding.leaves, finding.problems)
+        rows.append({"path": "", "truth": card.taxonomy.classes[labels[photo]]} | found.to_row())
+    return rows

@@ -14,19 +14,23 @@ CARD_PROPERTY = "leafnet"
 
 
 class Outputs(NamedTuple):
-    """`[images, classes]` logits and cosines with the prototypes, and `[images, width]` unit-length embeddings."""
+    """`[images, classes]` logits and cosines with the prototypes, and `[images, width]` unit-length embeddings.
+
+    A network with leaf pooling also gives the logits of its steady blocks alone.
+    """
 
     logits: np.ndarray
     similarity: np.ndarray
     embedding: np.ndarray
+    steady_logits: np.ndarray | None = None
 
 
 class Engine(Protocol):
     card: ModelCard
     batch_size: int
 
-    def __call__(self, pixels: np.ndarray) -> Outputs:
-        """Score `[images, size, size, 3]` uint8."""
+    def __call__(self, pixels: np.ndarray, traits: np.ndarray) -> Outputs:
+        """Score `[images, size, size, 3]` uint8, with their `[images, trait_count]` traits."""
         ...
 
 
@@ -73,5 +77,7 @@ class OnnxEngine:
             raise LeafnetError(f"{file} was not written by `leafnet export`, so it holds no class names.")
         self.card = ModelCard.from_json(properties[CARD_PROPERTY], file)
 
-    def __call__(self, pixels: np.ndarray) -> Outputs:
-        return Outputs(*self.session.run(Outputs._fields, {"pixels": np.ascontiguousarray(pixels)}))
+    def __call__(self, pixels: np.ndarray, traits: np.ndarray) -> Outputs:
+        given = {"pixels": pixels, "traits": traits}
+        inputs = {each.name: np.ascontiguousarray(given[each.name]) for each in self.session.get_inputs()}
+        return Outputs(*self.session.run(None, inputs))

@@ -9,18 +9,21 @@ import numpy as np
 from leafnet.card import ModelCard
 from leafnet.checkpoint import save_network
 from leafnet.data.cache import open_store
+from leafnet.data.checks import leaf_warnings
 from leafnet.data.copies import packed
 from leafnet.data.index import Index
-from leafnet.data.loader import LeafDataset, evaluation_loader
+from leafnet.data.loader import LeafDataset
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.errors import LeafnetError, listing
-from leafnet.fewshot.fit import add_images
+from leafnet.fewshot.fit import add_images, leaves_of
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.files import check_overwrite
 from leafnet.inference.engines import is_exported, model_file
+from leafnet.inference.references import References
 from leafnet.inference.torch_engine import TorchEngine
 from leafnet.runs import RunFolder
+from leafnet.setups import BACKGROUND, mostly, telling_warnings
 from leafnet.tables import read_csv
 from leafnet.taxonomy import Taxonomy, loose_name
 
@@ -77,17 +80,18 @@ def enroll(
         Path(images), levels, path_column=path_column, encoding=encoding, label_pattern=label_pattern
     )
     index = join_taxonomy(index, Path(taxonomy), encoding) if taxonomy else index
-    store = open_store(index.root, index.paths, card.preprocessing, limit_gb=0)
+    store = open_store(index.root, index.paths, card.preprocessing)
     hashes, labels = store.hashes, [index.taxonomy.classes[label] for label in index.labels]
-    known = set(card.trained_hashes)
+    known = set(card.trained_labels or card.trained_hashes)
     marked = np.flatnonzero(np.isin(index.splits, ["val", "test"])).tolist()
     training = np.flatnonzero(np.isin(index.splits, ["", "train"])).tolist()
     _merge(card.taxonomy, index.subset(training))  # Refuses names that do not fit, before any image is left out.
     held_out = {*card.held_out_hashes, *(hashes[row] for row in marked)} - known
     offered = [row for row in training if hashes[row] not in held_out]
     _check_labels(card, [(index.paths[row], hashes[row], labels[row]) for row in offered])
+    left_out, offered = len(index) - len(offered), [row for row in offered if not store.is_empty[row]]
     fresh = {hashes[row]: row for row in offered if hashes[row] not in known}
-    rows, repeated, left_out = list(fresh.values()), len(offered) - len(fresh), len(index) - len(offered)
+    rows, repeated = list(fresh.values()), len(offered) - len(fresh)
     if not rows:
         raise LeafnetError(
             f"{images} holds no training image that the model does not have already: it has {repeated:,}, and "
@@ -95,7 +99,7 @@ def enroll(
         )
     merged = _merge(card.taxonomy, index.subset(rows))
     dataset = LeafDataset(index, store, np.array(rows), engine.device)
-    add_images(network, merged, evaluation_loader(dataset, engine.batch_size))
+    add_images(network, merged, dataset, card.training_views or network.views)
 
     calibration = card.calibration
     calibration = calibration and replace(calibration, caveats=list(dict.fromkeys([*calibration.caveats, CAVEAT])))
@@ -107,12 +111,25 @@ def enroll(
         new_card.trained_signatures = packed(card.trained_signatures, store.signatures[rows])
     save_network(network.cpu(), new_card, target)
 
-    warnings = list(index.warnings)
+    if target != output:
+        References.open(file).add([labels[row] for row in rows], dataset.index.groups, dataset.first_square).save(
+            output
+        )
+
+    warnings = index.warnings + leaf_warnings(index, store.findings) + _setup_warnings(card, dataset)
     if absent := sorted(set(labels) - set(merged.classes)):
         warnings.append(f"These classes were not added, since all their images were left out: {listing(absent)}.")
     if not known <= card.trained_labels.keys():
         warnings.append(NO_RECORD)
     return Enrolment(target, list(merged.classes[len(card.taxonomy) :]), len(rows), repeated, left_out, warnings)
+
+
+def _setup_warnings(card: ModelCard, dataset: LeafDataset) -> list[str]:
+    if card.setup is None:
+        return []
+    photos, traits = leaves_of(dataset)
+    telling = mostly(card.setup.unlike(traits)[:, BACKGROUND], dataset.index.labels[photos])
+    return telling_warnings([dataset.taxonomy.classes[label] for label in telling])
 
 
 def _recover_record(card: ModelCard, run: RunFolder) -> None:

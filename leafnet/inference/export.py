@@ -7,24 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
 from leafnet.data.synthetic import sample_leaves
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file, check_overwrite
 from leafnet.inference.engines import CARD_PROPERTY, OnnxEngine, Outputs, is_exported, model_file
-from leafnet.inference.torch_engine import TorchEngine
+from leafnet.inference.references import REFERENCES_PROPERTY, References
+from leafnet.inference.torch_engine import Graph, TorchEngine
 from leafnet.preprocessing import Preprocessing
 
 TOLERANCE = 2e-3
 STEPS_PROPERTY = "preprocessing"
 
 
-def export(model: str | Path, output: str | Path) -> float:
+def export(model: str | Path, output: str | Path, references: bool = False) -> float:
     """Write `output`, but only if it scores as the checkpoint does. Returns the greatest relative difference.
 
     The graph maps `pixels`, uint8 `[images, size, size, 3]`, to `logits`, `similarity` and `embedding`. Its
-    metadata holds the model's card under `leafnet`, and the steps that make `pixels` under `preprocessing`.
+    metadata holds the model's card under `leafnet`, and the steps that make `pixels` under `preprocessing`. A model
+    that finds leaves also takes their `traits`. With `references`, the file holds a few pictures of each class.
     """
     file, output = model_file(model), Path(output)
     if is_exported(file):
@@ -33,19 +36,25 @@ def export(model: str | Path, output: str | Path) -> float:
         raise LeafnetError(f"{output} should end in .onnx, which is how `predict` recognises it.")
     check_overwrite(output)
     engine = TorchEngine(file, "cpu")
-    pixels = np.stack([engine.card.preprocessing.load(leaf) for leaf in sample_leaves(3)])
-    expected = engine(pixels)
+    preprocessing = engine.card.preprocessing
+    photos = [preprocessing.prepare(leaf) for leaf in sample_leaves(3)]
+    pixels = preprocessing.centre(np.concatenate([photo.squares for photo in photos]))
+    traits = np.concatenate([photo.traits for photo in photos])
+    expected = [output for output in engine(pixels, traits) if output is not None]
+    inputs = {"pixels": pixels}
+    if preprocessing.find_leaves and getattr(engine.network, "leaf_pooling", False):
+        inputs["traits"] = traits
 
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                engine.scorer,
-                (torch.tensor(pixels[:2]),),
-                input_names=["pixels"],
-                output_names=Outputs._fields,
-                dynamic_shapes=({0: "images"},),
+                Graph(engine.network).eval(),
+                tuple(torch.tensor(values[:2]) for values in inputs.values()),
+                input_names=list(inputs),
+                output_names=Outputs._fields[: len(expected)],
+                dynamic_shapes=({0: "images"},) * len(inputs),
                 dynamo=True,
                 verbose=False,
             )
@@ -56,16 +65,32 @@ def export(model: str | Path, output: str | Path) -> float:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
     program.model.metadata_props[CARD_PROPERTY] = engine.card.without_images().to_json()
-    program.model.metadata_props[STEPS_PROPERTY] = json.dumps(preprocessing_steps(engine.card.preprocessing))
-    contents = program.model_proto.SerializeToString()
+    program.model.metadata_props[STEPS_PROPERTY] = json.dumps(preprocessing_steps(preprocessing))
+    if references:
+        program.model.metadata_props[REFERENCES_PROPERTY] = References.open(model).to_property()
+    proto = program.model_proto
+    _halve_rounded_weights(proto.graph)
+    contents = proto.SerializeToString()
 
-    found = OnnxEngine(output, contents)(pixels)
+    found = [output for output in OnnxEngine(output, contents)(pixels, traits) if output is not None]
     difference = max(float(np.abs(a - b).max() / max(np.abs(b).max(), 1)) for a, b in zip(found, expected, strict=True))
     if not difference <= TOLERANCE:
         raise LeafnetError(f"The export differs from {file} by {difference:.2g}, so it was not written.")
     with atomic_file(output) as target:
         target.write(contents)
     return difference
+
+
+def _halve_rounded_weights(graph: onnx.GraphProto) -> None:
+    """Store in two bytes each float32 weight that loses nothing by it. The graph widens them again as it loads."""
+    for weight in graph.initializer:
+        if weight.data_type != onnx.TensorProto.FLOAT or len(weight.raw_data) < 4096:
+            continue
+        halves = np.frombuffer(weight.raw_data, "<u2").reshape(-1, 2)
+        if not halves[:, 0].any():
+            name, weight.name = weight.name, f"{weight.name}.bf16"
+            weight.raw_data, weight.data_type = halves[:, 1].tobytes(), onnx.TensorProto.BFLOAT16
+            graph.node.insert(0, onnx.helper.make_node("Cast", [weight.name], [name], to=onnx.TensorProto.FLOAT))
 
 
 def preprocessing_steps(preprocessing: Preprocessing) -> list[dict[str, Any]]:
@@ -96,6 +121,9 @@ def preprocessing_steps(preprocessing: Preprocessing) -> list[dict[str, Any]]:
     if framing == "pad":
         fill = "each channel's median over the first and last rows and columns (corners twice), rounded down"
         steps.append({"step": "pad", "size": [side, side], "offset": f"floor(({side} - length) / 2)", "fill": fill})
+    if preprocessing.find_leaves:
+        note = "leafnet.Preprocessing.prepare gives `pixels` and `traits`. The next steps are for a photo used whole."
+        steps.insert(0, {"step": "find_leaves", "note": note})
     margin, kept = preprocessing.margin, preprocessing.image_size
     note = "Give the graph these RGB values from 0 to 255. It scales and normalises them itself."
     return [*steps, {"step": "crop", "left": margin, "top": margin, "size": [kept, kept], "note": note}]

@@ -2,20 +2,34 @@
 
 import itertools
 import warnings
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from leafnet.calibration import novelty
+from leafnet.calibration import PRECISION
 from leafnet.errors import LeafnetError, listing
 from leafnet.images import UnreadableImage, in_parallel
-from leafnet.inference.answers import Answer, answer
-from leafnet.inference.engines import Outputs, open_engine
+from leafnet.inference.answers import Answer, answer, empty_answer, photo_note
+from leafnet.inference.engines import open_engine
+from leafnet.inference.evidence import Evidence, weigh
 from leafnet.inference.inputs import Inputs, Picture, Pool, PoolBy, expand
+from leafnet.preprocessing import Photo
 from leafnet.progress import progress
 from leafnet.taxonomy import Taxonomy, clean_name
+
+# The fields that an image keeps when it shares its pool's answer.
+OWN_FIELDS = ("path", "group", "embedding", "leaves", "photo_note", "leaf", "outlines")
+
+
+class Seen(NamedTuple):
+    """One photo, with a row of `evidence` and of `embeddings` for each of its squares."""
+
+    photo: Photo
+    evidence: Evidence
+    embeddings: np.ndarray
 
 
 class Identifier:
@@ -53,6 +67,8 @@ class Identifier:
         encoding: str = "utf-8-sig",
         embeddings: bool = False,
         on_note: Callable[[str], object] = warnings.warn,
+        per_leaf: bool = False,
+        precision: float = PRECISION,
     ) -> list[Answer]:
         """An answer for each image, in order. One that cannot be read gets the verdict `error`.
 
@@ -66,35 +82,91 @@ class Identifier:
             encoding: A table's text encoding.
             embeddings: Keep each image's feature in its answer.
             on_note: Takes each note on the inputs, such as the files that were left out. By default they are warnings.
+            per_leaf: Give each leaf of a photo its own answer, in place of one for the photo.
+            precision: How often an answer that is `identified` must be right.
         """
+        options = top_k, only, pool_by, path_column, encoding, embeddings, on_note, per_leaf, precision
+        return list(self.stream(inputs, *options))
+
+    __call__ = predict
+
+    def stream(
+        self,
+        inputs: Inputs,
+        top_k: int = 5,
+        only: Iterable[str] | None = None,
+        pool_by: PoolBy = None,
+        path_column: str = "path",
+        encoding: str = "utf-8-sig",
+        embeddings: bool = False,
+        on_note: Callable[[str], object] = warnings.warn,
+        per_leaf: bool = False,
+        precision: float = PRECISION,
+    ) -> Iterator[Answer]:
+        """The answers of `predict`, each as soon as it is known, so that memory does not grow with their number."""
+        if not 0.5 <= precision < 1:
+            raise LeafnetError(f"precision is {precision}; it must be from 0.5 to below 1, such as 0.99.")
         if top_k < 1:
             raise LeafnetError(f"top_k is {top_k}; it must be 1 or more.")
         allowed = None if only is None else self._allowed([only] if isinstance(only, str) else list(only))
         pictures, notes = expand(inputs, pool_by, path_column, encoding, self.taxonomy.ranks[-1:])
         for note in notes:
             on_note(note)
-        answers: list[Answer] = []
-        pools: dict[Pool, list[tuple[int, np.ndarray, np.ndarray]]] = {}
-        for row, (picture, scored) in enumerate(zip(pictures, self._score(pictures), strict=True)):
-            found = Answer()
-            if isinstance(scored, UnreadableImage):
-                found.error = str(scored)
-            elif picture.pool is None:
-                (found,) = answer(self.card, scored.logits, novelty(scored.similarity, allowed), top_k, allowed)
-            else:
-                pools.setdefault(picture.pool, []).append((row, scored.logits, novelty(scored.similarity, allowed)))
-            embedding = scored.embedding[0] if embeddings and isinstance(scored, Outputs) else None
-            group = picture.pool.name if picture.pool else None
-            answers.append(replace(found, path=picture.name, group=group, embedding=embedding))
-        for pool, members in pools.items():
-            rows, logits, novelties = zip(*members, strict=True)
-            # The mean, not the sum: leaves of one plant share their errors, and are not independent evidence.
-            (found,) = answer(self.card, np.mean(logits, axis=0), np.mean(novelties, axis=0), top_k, allowed)
-            for row in rows:
-                answers[row] = replace(found, path=answers[row].path, group=pool.name, embedding=answers[row].embedding)
-        return answers
+        if per_leaf and any(picture.pool for picture in pictures):
+            raise LeafnetError("An answer for each leaf cannot also be pooled. Leave out --per_leaf or --pool_by.")
+        return self._answers(pictures, top_k, allowed, embeddings, per_leaf, precision)
 
-    __call__ = predict
+    def _answers(
+        self,
+        pictures: Sequence[Picture],
+        top_k: int,
+        allowed: np.ndarray | None,
+        embeddings: bool,
+        per_leaf: bool,
+        precision: float,
+    ) -> Iterator[Answer]:
+        last_rows = {picture.pool: row for row, picture in enumerate(pictures)}
+        pools: dict[Pool, list[tuple[Answer, Evidence]]] = defaultdict(list)
+        waiting: deque[tuple[Answer, int]] = deque()  # With the row at which each is complete.
+
+        def name(members: list[tuple[Answer, Evidence]]) -> None:
+            evidence = Evidence.joined([leaves for _, leaves in members]).pooled()
+            (found,) = answer(self.card, evidence, top_k, allowed, precision)
+            for each, _ in members:
+                vars(each).update({key: value for key, value in vars(found).items() if key not in OWN_FIELDS})
+
+        for row, (picture, seen) in enumerate(zip(pictures, self.look(pictures, allowed), strict=True)):
+            pool = picture.pool
+            for found, leaves in self._describe(seen, per_leaf, embeddings):
+                found.path, found.group = picture.name, pool.name if pool else None
+                if leaves and pool:
+                    pools[pool].append((found, leaves))
+                elif leaves:
+                    name([(found, leaves)])
+                waiting.append((found, last_rows[pool] if pool else row))
+            if pool and row == last_rows[pool] and pool in pools:
+                name(pools.pop(pool))
+            while waiting and waiting[0][1] <= row:
+                yield waiting.popleft()[0]
+
+    def _describe(
+        self, seen: Seen | UnreadableImage, per_leaf: bool, embeddings: bool
+    ) -> Iterator[tuple[Answer, Evidence | None]]:
+        """A photo's answers with only their `OWN_FIELDS` filled in, and the evidence that is to name each."""
+        if isinstance(seen, UnreadableImage):
+            yield Answer(error=str(seen)), None
+            return
+        finding = seen.photo.finding
+        is_split = per_leaf and finding.leaves > 0
+        for rows in [slice(leaf, leaf + 1) for leaf in range(finding.leaves)] if is_split else [slice(None)]:
+            found, leaves = empty_answer() if finding.is_empty else Answer(), seen.evidence.take(rows)
+            found.leaves, found.leaf = finding.leaves, rows.stop if is_split else None
+            found.outlines = seen.photo.outlines[rows]
+            found.photo_note = photo_note(self.card, leaves, finding.leaves, finding.problems)
+            if embeddings:
+                mean = seen.embeddings[rows].mean(axis=0)
+                found.embedding = mean / max(np.linalg.norm(mean), 1e-12)
+            yield found, None if finding.is_empty else leaves
 
     def embed(self, inputs: Inputs) -> np.ndarray:
         """`[images, width]` unit-length features."""
@@ -116,18 +188,25 @@ class Identifier:
         known = set(itertools.chain.from_iterable(self.taxonomy.lineages))
         return [name for name in taxa if clean_name(name) not in known]
 
-    def _score(self, pictures: Sequence[Picture]) -> Iterator[Outputs | UnreadableImage]:
-        """Each picture's outputs, as a batch of one. Images are decoded while the network runs."""
+    def look(self, pictures: Sequence[Picture], allowed: np.ndarray | None = None) -> Iterator[Seen | UnreadableImage]:
+        """What the model makes of each picture's leaves. Images are decoded while the network runs."""
 
-        def load(picture: Picture) -> np.ndarray | UnreadableImage:
+        def prepare(picture: Picture) -> Photo | UnreadableImage:
             try:
-                return self.card.preprocessing.load(picture.source)
+                return self.card.preprocessing.prepare(picture.source)
             except UnreadableImage as error:
                 return error.with_traceback(None)
 
-        loaded = iter(progress(in_parallel(load, pictures), "Identifying", len(pictures)))
-        while batch := list(itertools.islice(loaded, self.engine.batch_size)):
-            readable = [pixels for pixels in batch if isinstance(pixels, np.ndarray)]
-            rows = zip(*self.engine(np.stack(readable)), strict=True) if readable else iter(())
-            for pixels in batch:
-                yield pixels if isinstance(pixels, UnreadableImage) else Outputs(*(part[None] for part in next(rows)))
+        prepared = iter(progress(in_parallel(prepare, pictures), "Identifying", len(pictures)))
+        while batch := list(itertools.islice(prepared, self.engine.batch_size)):
+            if photos := [photo for photo in batch if isinstance(photo, Photo)]:
+                traits = np.concatenate([photo.traits for photo in photos])
+                pixels = self.card.preprocessing.centre(np.concatenate([photo.squares for photo in photos]))
+                outputs = self.engine(pixels, traits)
+                evidence, start = weigh(self.card, outputs, traits, allowed), 0
+            for photo in batch:
+                if isinstance(photo, UnreadableImage):
+                    yield photo
+                    continue
+                rows = slice(start, start := start + len(photo.squares))
+                yield Seen(photo, evidence.take(rows), outputs.embedding[rows])

@@ -1,4 +1,4 @@
-"""Running a checkpoint."""
+"""Running a network with torch."""
 
 from pathlib import Path
 
@@ -7,31 +7,59 @@ import torch
 from torch import Tensor, nn
 
 from leafnet.checkpoint import Network, load_network
+from leafnet.fewshot.cache import FeatureCache
+from leafnet.fewshot.extraction import Extractor
+from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.inference.engines import Outputs
 from leafnet.nn.devices import exact_float32, find_device
 
 
-class Scorer(nn.Module):
-    """From uint8 `[images, size, size, 3]` to the fields of `Outputs`. This is also the graph that is exported."""
+def _outputs(network: Network, logits: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+    outputs = logits, network.bank(features), nn.functional.normalize(features, dim=1)
+    if isinstance(network, PrototypeNetwork) and network.steady:
+        return *outputs, network.steady_logits(features)
+    return outputs
+
+
+class Graph(nn.Module):
+    """What is exported: from uint8 `[images, size, size, 3]`, and any traits, to the fields of `Outputs`."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits, features = self.network(pixels.permute(0, 3, 1, 2).float() / 255)
-        return logits, self.network.bank(features), nn.functional.normalize(features, dim=1)
+    def forward(self, pixels: Tensor, traits: Tensor | None = None) -> tuple[Tensor, ...]:
+        images = pixels.permute(0, 3, 1, 2).float() / 255
+        return _outputs(self.network, *(self.network(images) if traits is None else self.network(images, traits)))
+
+
+class Scorer:
+    """Gives what `Graph` gives, in float32 on any device. A frozen network takes its faster path, and the `cache`."""
+
+    def __init__(self, network: Network, cache: FeatureCache | None = None) -> None:
+        self.network = network
+        self.extract = Extractor(network, cache) if isinstance(network, PrototypeNetwork) else None
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, traits: Tensor) -> Outputs:
+        """Score `[images, 3, size, size]`."""
+        with exact_float32(images.device):
+            scores = (
+                self.extract.network.classify(self.extract(images, traits)) if self.extract else self.network(images)
+            )
+            return Outputs(*(output.cpu().numpy() for output in _outputs(self.network, *scores)))
 
 
 class TorchEngine:
+    """It keeps nothing of the photos that it is shown, so it uses no feature cache."""
+
     def __init__(self, file: Path, device: str | None = None) -> None:
         self.device = find_device(device)
-        self.batch_size = 4 if self.device.type == "cpu" else 32
         self.network, self.card = load_network(file)
-        self.scorer = Scorer(self.network).eval().to(self.device)
+        self.scorer = Scorer(self.network.to(self.device))
+        on_cpu = 8 * torch.get_num_threads() if self.scorer.extract else 4
+        self.batch_size = on_cpu if self.device.type == "cpu" else 64
 
-    @torch.inference_mode()
-    def __call__(self, pixels: np.ndarray) -> Outputs:
-        with exact_float32(self.device):
-            outputs = self.scorer(torch.tensor(pixels, device=self.device))
-        return Outputs(*(output.cpu().numpy() for output in outputs))
+    def __call__(self, pixels: np.ndarray, traits: np.ndarray) -> Outputs:
+        images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2)
+        return self.scorer(images, torch.tensor(traits, device=self.device))

@@ -21,6 +21,8 @@ class Cut(NamedTuple):
         mask: `[side, side]` uint8, 255 on the leaf.
         points: The `normalised` outline, and `angle` the direction of its midrib.
         colour: The leaf's median RGB as it was photographed, and `ground` that of the ground just around it.
+        area_share: The share of the picture that the leaf covers.
+        proportions: The picture's longer side over its shorter.
     """
 
     pixels: np.ndarray
@@ -29,6 +31,8 @@ class Cut(NamedTuple):
     angle: float
     colour: np.ndarray
     ground: np.ndarray
+    area_share: float
+    proportions: float
 
 
 def cut_square(sheet: Sheet, leaf: Leaf, side: int, margin: int = 0) -> Cut:
@@ -53,7 +57,16 @@ def cut_square(sheet: Sheet, leaf: Leaf, side: int, margin: int = 0) -> Cut:
     backdrop = np.full_like(pixels, 0 if colour.mean() > NEARLY_WHITE else GROUND)
     share = mask.astype(np.float32) / 255
     inner = slice(margin, margin + side)
-    return Cut(cv2.blendLinear(levelled, backdrop, share, 1 - share), mask[inner, inner], points, angle, colour, ground)
+    return Cut(
+        pixels=cv2.blendLinear(levelled, backdrop, share, 1 - share),
+        mask=mask[inner, inner],
+        points=points,
+        angle=angle,
+        colour=colour,
+        ground=ground,
+        area_share=max(cv2.contourArea(leaf.outline), 1) / (sheet.size[0] * sheet.size[1]),
+        proportions=max(sheet.size) / min(sheet.size),
+    )
 
 
 def _warp(sheet: Sheet, leaf: Leaf, factor: complex, shift: complex, side: int) -> np.ndarray:

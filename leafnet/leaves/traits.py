@@ -9,8 +9,9 @@ from leafnet.leaves.square import Cut
 COVERAGE_SIDE = 28
 
 IS_LEAF = slice(0, 1)  # 0 for a photo that is used whole, whose other traits are 0 too.
-LIGHT = slice(IS_LEAF.stop, IS_LEAF.stop + 6)  # The CIELAB colours of the ground and of the leaf.
-MARGIN = slice(LIGHT.stop, LIGHT.stop + MARGIN_WIDTH)
+GROUND_COLOUR, LEAF_COLOUR = slice(1, 4), slice(4, 7)  # In CIELAB.
+FRAMING = slice(7, 9)  # The logarithms of the leaf's size in the picture and of the picture's proportions.
+MARGIN = slice(FRAMING.stop, FRAMING.stop + MARGIN_WIDTH)
 FORM = slice(MARGIN.stop, MARGIN.stop + FORM_WIDTH)
 COVERAGE = slice(FORM.stop, FORM.stop + COVERAGE_SIDE**2)  # How much of each cell of the square is leaf, row by row.
 TRAIT_COUNT = COVERAGE.stop
@@ -23,7 +24,9 @@ def traits_of(cut: Cut | None) -> np.ndarray:
         return traits
     traits[IS_LEAF] = 1
     colours = np.array([[cut.ground, cut.colour]], np.float32) / 255
-    traits[LIGHT] = cv2.cvtColor(colours, cv2.COLOR_RGB2Lab).ravel()
+    traits[GROUND_COLOUR], traits[LEAF_COLOUR] = cv2.cvtColor(colours, cv2.COLOR_RGB2Lab)[0]
+    # Proportions count threefold, since a camera never changes them and a leaf's size varies by itself.
+    traits[FRAMING] = np.log(cut.area_share) / 2, 3 * np.log(cut.proportions)
     traits[MARGIN] = margin_descriptor(cut.points)
     traits[FORM] = form_descriptor(cut.points, cut.angle)
     traits[COVERAGE] = cv2.resize(cut.mask, (COVERAGE_SIDE, COVERAGE_SIDE), interpolation=cv2.INTER_AREA).ravel() / 255

@@ -14,12 +14,16 @@ from leafnet.calibration import Calibration, calibrate
 from leafnet.card import ModelCard
 from leafnet.checkpoint import Network, weights_checksum
 from leafnet.data.loader import LeafDataset
-from leafnet.data.selection import Shard, select_scored
+from leafnet.data.selection import Shard, select_scored, squares_of
 from leafnet.data.source import DataSource
 from leafnet.errors import LeafnetError
-from leafnet.inference.answers import answer_rows
-from leafnet.nn.devices import evaluation_mode, exact_float32
+from leafnet.fewshot.cache import FeatureCache
+from leafnet.inference.answers import labelled_rows
+from leafnet.inference.evidence import weigh
+from leafnet.inference.torch_engine import Scorer
+from leafnet.nn.devices import evaluation_mode
 from leafnet.nn.metrics import RankAccuracy, RankRule, loggable
+from leafnet.preprocessing import Finding
 from leafnet.progress import progress
 from leafnet.results import Scores, summarise
 
@@ -77,6 +81,8 @@ class Evaluator:
         self.card, self.loader, self.keep, self.shard = card, loader, keep, Shard(loader)
         self.paths: list[str] | None = None
         self.is_scored: np.ndarray | None = None
+        self.findings: list[Finding] | None = None
+        cache = None
         present = np.arange(len(data.taxonomy))
         if isinstance(dataset := getattr(loader, "dataset", None), LeafDataset):
             is_own_data = bool(data.fingerprint) and data.fingerprint == card.data_fingerprint
@@ -87,11 +93,14 @@ class Evaluator:
                     f"{dataset.index.root} has no images to score: the model was trained on all {len(dataset)}. "
                     "Give other data with --data.root."
                 )
+            self.findings = [dataset.store.findings[row] for row in dataset.rows]
+            cache = FeatureCache(dataset.store.feature_bytes)
             # Only the classes that are scored need to be known to the model.
             self.paths, present = dataset.index.paths, np.unique(dataset.index.labels[self.is_scored])
         positions = np.zeros(len(data.taxonomy), dtype=np.int64)
         positions[present] = card.taxonomy.positions(data.taxonomy.classes[label] for label in present)
         self.positions = torch.from_numpy(positions).to(self.device)
+        self.scorer = Scorer(self.network, cache)
         self.metric = RankAccuracy(card.taxonomy, rule).to(self.device)
         self.loss_sum = torch.zeros((), device=self.device)
         self.stride = math.ceil((self.shard.total or 1) * len(card.taxonomy) / MAX_CALIBRATION_SCORES)
@@ -102,21 +111,32 @@ class Evaluator:
         rows, indices = self.shard.take(batch)
         if self.is_scored is not None:
             rows, indices = rows[self.is_scored[indices]], indices[self.is_scored[indices]]
-        with exact_float32(self.device):
-            logits, features = (output[rows] for output in self.network(batch[0]))
-            similarity, labels = self.network.bank(features), self.positions[batch[1][rows]]
-        self.metric.update(logits, labels)
-        self.loss_sum += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-        if self.keep == "nothing":
+        if not len(rows):
             return
-        scores = logits.cpu().numpy(), similarity.cpu().numpy(), labels.cpu().numpy()
+        squares, labels = squares_of(batch, rows), self.positions[batch[1][rows]]
+        findings = [self.findings[index] if self.findings else Finding() for index in indices]
+        leaves = weigh(self.card, self.scorer(squares.images, squares.traits), squares.traits.cpu().numpy())
+        photos, truth = leaves.pooled(squares.counts), labels.cpu().numpy()
+        logits = torch.tensor(photos.logits, dtype=torch.float32, device=self.device)
+        self.loss_sum += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        for empty in np.flatnonzero([finding.is_empty for finding in findings]):
+            logits[empty] = self._least_like(truth[empty])
+        self.metric.update(logits, labels)
         if self.keep == "rows":
-            for index, row in zip(indices.tolist(), answer_rows(self.card, *scores), strict=True):
+            table = labelled_rows(self.card, leaves, findings, squares.counts, truth)
+            for index, row in zip(indices.tolist(), table, strict=True):
                 # Images from another kind of loader are named by their position in it.
                 self.kept.append((index, row | {"path": self.paths[index] if self.paths else str(index)}))
-        else:
-            found = zip(indices.tolist(), zip(*scores, strict=True), strict=True)
-            self.kept += [(index, item) for index, item in found if index % self.stride == 0]
+        elif self.keep == "scores":
+            for photo, index in enumerate(indices.tolist()):
+                if index % self.stride == 0 and not findings[photo].is_empty:
+                    self.kept.append((index, (photos.logits[photo], photos.similarity[photo], truth[photo])))
+
+    def _least_like(self, label: int) -> torch.Tensor:
+        """Logits that are wrong at every rank where they can be, for an empty page, which gets no name."""
+        taxonomy = self.card.taxonomy
+        shared = sum(taxonomy.ancestors(rank) == taxonomy.ancestors(rank)[label] for rank in taxonomy.ranks)
+        return torch.tensor(-100.0 * shared, device=self.device)
 
     def finish(self) -> Evaluation:
         by_rank = self.metric.compute()

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, Trainer, seed_everything
@@ -21,9 +22,12 @@ from leafnet.data.datamodule import LeafDataModule
 from leafnet.data.source import adapt
 from leafnet.distributed import explained_failures
 from leafnet.errors import LeafnetError
-from leafnet.results import Results, Selection, partial_warnings
+from leafnet.files import atomic_file
+from leafnet.inference.references import References
+from leafnet.results import Results, Selection, count_verdicts, partial_warnings
 from leafnet.runs import RunFolder
 from leafnet.settings import describe, to_plain
+from leafnet.statistics import accuracy_by_frequency
 from leafnet.tables import write_csv
 from leafnet.training.callbacks.monitoring import PrototypeDrift, TestCurve
 from leafnet.training.callbacks.recording import MetricsTable, RunRecorder
@@ -63,6 +67,7 @@ def fit_run(
     started, run = time.monotonic(), RunFolder(Path(run_dir).expanduser())
     parent = str(Path(ckpt_path).expanduser().resolve()) if ckpt_path else None
     config = (config or _config_of(model, data, trainer, seed, test_curve)) | {"parent": parent}
+    config["model"] = config["model"] | {"backbone": model.hparams["backbone"]}  # With `weights`, an earlier run's.
     run.check_same_config(config)
     metrics = MetricsTable(run)
     callbacks = [RunRecorder(run, yaml.safe_dump(config, sort_keys=False), metrics), PrototypeDrift()]
@@ -99,6 +104,7 @@ def fit_run(
             if not is_first:
                 return None
             metrics.flush()
+            _write_aids(run, model, data)
             _write(run, results | {"seconds": round(time.monotonic() - started, 1)}, tables, parent)
             for experiment in experiments:
                 from leafnet.training.dashboard import publish
@@ -159,9 +165,13 @@ def _score(trainer: Trainer, model: LeafClassifier, datamodule: Any, run: RunFol
         trainer.test(model, datamodule=datamodule, verbose=False)
         assert model.evaluation is not None
         results["test"], tables[run.predictions] = model.evaluation.results, model.evaluation.kept
+        results["verdicts"] = count_verdicts(model.evaluation.kept)
         warnings += partial_warnings("test", results["test"])
     elif data.has_split("test"):
         warnings.append("The test images were not scored, since limit_test_batches is 0.")
+    for part, file in (("test", run.predictions), ("cross_validation", run.cross_validation)):
+        if tables.get(file) and (by_frequency := accuracy_by_frequency(data.split_table(), tables[file])):
+            results[part]["by_frequency"] = by_frequency  # type: ignore[literal-required]
     assert model.card is not None
     results["calibration"] = {"calibrated": model.card.calibration is not None, "notes": model.card.trust_notes()}
     return results, tables
@@ -181,6 +191,17 @@ def _load_selected(trainer: Trainer, model: LeafClassifier, run: RunFolder) -> S
     model.load_state_dict(state)
     file = run.best_checkpoint.relative_to(run.path).as_posix()
     return {"file": file, "monitor": str(choosers[0].monitor), "epoch": epoch}
+
+
+def _write_aids(run: RunFolder, model: LeafClassifier, data: LightningDataModule) -> None:
+    """What pages and checks use later, when the training images may be gone."""
+    if model.cross_validation:
+        with atomic_file(run.cross_validation_scores) as file:
+            np.savez(file, **model.cross_validation.scores)  # type: ignore[arg-type]
+    if isinstance(data, LeafDataModule):
+        dataset = data.dataset(data.rows("train"))
+        names = [data.taxonomy.classes[label] for label in dataset.index.labels]
+        References().add(names, dataset.index.groups, dataset.first_square).save(run.path)
 
 
 def _write(run: RunFolder, results: Results, tables: dict[Path, Any], parent: str | None) -> None:

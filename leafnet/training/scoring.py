@@ -15,7 +15,7 @@ from leafnet.distributed import explained_failures
 from leafnet.errors import LeafnetError, listing
 from leafnet.inference.engines import model_file
 from leafnet.nn.metrics import RankRule
-from leafnet.results import Results, partial_warnings
+from leafnet.results import Results, count_verdicts, partial_warnings
 from leafnet.runs import RunFolder
 from leafnet.tables import read_csv, write_csv
 from leafnet.training.hardware import hardware_of
@@ -90,6 +90,7 @@ def score_run(
         warnings = [text for text in warnings if not text.endswith("the score is partial.")]
     results: Results = {"warnings": warnings + partial_warnings(split, scores), "hardware": hardware_of(lightning)}
     results[split] = scores
+    results["model"], results["verdicts"] = str(file.resolve()), count_verdicts(classifier.evaluation.kept)
     results["data"] = source.summary()
     if folder:
         write_csv(folder.predictions, classifier.evaluation.kept)

@@ -5,15 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning, StochasticWeightAveraging, WeightAveraging
 
-from leafnet.data.loader import LeafLoader
+from leafnet.card import ModelCard
+from leafnet.data.loader import LeafDataset, LeafLoader
 from leafnet.errors import LeafnetError, listing
-from leafnet.fewshot.fit import FrozenPrototypes, fit_frozen
-from leafnet.inference.answers import answer_rows
-from leafnet.nn.metrics import RankAccuracy
+from leafnet.fewshot.fit import FrozenFit, FrozenPrototypes, fit_frozen
+from leafnet.inference.answers import labelled_rows
+from leafnet.inference.evidence import Evidence
+from leafnet.nn.metrics import RankAccuracy, RankRule
 from leafnet.results import Scores, summarise
 from leafnet.settings import same_settings, to_plain
 from leafnet.training.callbacks.fit import ModelCallback
@@ -25,10 +28,11 @@ WEIGHT_CALLBACKS = (BaseFinetuning, ModelPruning, StochasticWeightAveraging, Wei
 
 @dataclass
 class CrossValidation:
-    """`results` as in results.json, and a table row for each image that was scored."""
+    """`results` as in results.json, a table row for each scored image, and the arrays of cross_validation.npz."""
 
     results: Scores
     rows: list[dict[str, Any]]
+    scores: dict[str, np.ndarray]
 
 
 def refuse_ignored_options(settings: Mapping[str, Any]) -> None:
@@ -77,8 +81,11 @@ class FitFrozen(ModelCallback):
         if not (isinstance(loader, LeafLoader) and data.fingerprint):
             raise LeafnetError("Frozen prototypes cross-validate on a LeafDataModule. Subclass it.")
         # Without `seed_everything` the folds are still the same each time, so the same photos give the same model.
-        fitted = fit_frozen(pl_module.network, self.settings, loader, int(os.environ.get("PL_GLOBAL_SEED", "0")))
+        fitted = fit_frozen(
+            pl_module.network, self.settings, loader.dataset, int(os.environ.get("PL_GLOBAL_SEED", "0"))
+        )
         card.network, card.calibration = pl_module.network.spec(), fitted.calibration
+        card.setup, card.training_views = fitted.setup, fitted.views
         if data.has_split("val"):
             validation = pl_module.evaluation = pl_module.evaluator(data.val_dataloader(), "scores").run()
             pl_module.record(validation.loggable("val"), monitorable=False)
@@ -86,10 +93,28 @@ class FitFrozen(ModelCallback):
                 card.calibration = validation.calibration(data.overlap("val")) or card.calibration
         trainer.should_stop = True
 
-        choice, index = fitted.choice, loader.dataset.index
-        if len(truth := index.labels[choice.indices]):
-            metric = RankAccuracy(card.taxonomy, pl_module.rank_rule, sync_on_compute=False)
-            metric.update(choice.logits, torch.from_numpy(truth))
-            rows = answer_rows(card, choice.logits.numpy(), choice.similarity.numpy(), truth)
-            rows = [row | {"path": index.paths[position]} for row, position in zip(rows, choice.indices, strict=True)]
-            pl_module.cross_validation = CrossValidation(summarise(metric.compute(), **fitted.details), rows)
+        if len(fitted.photos):
+            pl_module.cross_validation = _by_photo(card, fitted, loader.dataset, pl_module.rank_rule)
+
+
+def _by_photo(card: ModelCard, fitted: FrozenFit, dataset: LeafDataset, rule: RankRule) -> CrossValidation:
+    """The cross-validated scores, with each photo's leaves pooled as `predict` pools them."""
+    photos, sizes = np.unique(fitted.photos, return_counts=True)
+    leaves, truth = (
+        Evidence.of(fitted.choice.logits.numpy(), fitted.choice.similarity.numpy()),
+        dataset.index.labels[photos],
+    )
+    logits = leaves.pooled(sizes).logits.astype(np.float32)
+    metric = RankAccuracy(card.taxonomy, rule, sync_on_compute=False)
+    metric.update(torch.from_numpy(logits), torch.from_numpy(truth))
+    findings = [dataset.store.findings[row] for row in dataset.rows[photos]]
+    table = labelled_rows(card, leaves, findings, sizes, truth)
+    rows = [row | {"path": dataset.index.paths[photo]} for row, photo in zip(table, photos, strict=True)]
+    scores = {
+        "logits": leaves.logits,
+        "similarity": leaves.similarity,
+        "labels": dataset.index.labels[fitted.photos],
+        "paths": np.array([dataset.index.paths[photo] for photo in fitted.photos]),
+        "groups": np.array([dataset.index.groups[photo] for photo in fitted.photos]),
+    }
+    return CrossValidation(summarise(metric.compute(), **fitted.details), rows, scores)

@@ -1,0 +1,160 @@
+"""Running a frozen network's backbones as fast as the hardware allows, and only on what is not in the cache."""
+
+import copy
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+import xxhash
+from timm.layers import Mlp
+from torch import Tensor, nn
+
+from leafnet.fewshot.cache import FeatureCache
+from leafnet.fewshot.network import PrototypeNetwork, view_of
+from leafnet.fewshot.pooling import coverage_of
+from leafnet.images import in_parallel
+from leafnet.nn.devices import exact_float32
+
+POOLING_VERSION = 1
+GPU_BATCH, CPU_BATCH = 128, 2
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return _has_onednn(device) and torch.cpu._is_avx512_bf16_supported()
+
+
+def _has_onednn(device: torch.device) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()
+
+
+class FastLinear(nn.Module):
+    """A linear layer for inference, in `dtype`. On x86 it uses oneDNN, which is up to twice as fast as MKL there."""
+
+    def __init__(self, layer: nn.Linear, dtype: torch.dtype, output_dtype: torch.dtype) -> None:
+        super().__init__()
+        # Some networks read a layer's tensors without calling it.
+        self.weight, self.bias, self.dtype, self.output_dtype = layer.weight, layer.bias, dtype, output_dtype
+        self.offset = None if layer.bias is None else layer.bias.detach().to(dtype)
+        self.matrix = layer.weight.detach().to(dtype)
+        if _has_onednn(self.matrix.device):
+            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 512)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = features.to(self.dtype)
+        if self.matrix.is_mkldnn:
+            features = torch.ops.mkldnn._linear_pointwise(features, self.matrix, self.offset, "none", [], "")
+        else:
+            features = nn.functional.linear(features, self.matrix, self.offset)
+        return features.to(self.output_dtype)
+
+
+def with_fast_layers(backbones: nn.Module, dtype: torch.dtype) -> Any:
+    """A copy that shares the weights. Only the products are in `dtype`: a whitening magnifies any other rounding."""
+    fast = copy.deepcopy(backbones, {id(tensor): tensor for tensor in backbones.state_dict(keep_vars=True).values()})
+    for parent in list(fast.modules()):
+        for name, layer in list(parent.named_children()):
+            if type(layer) is nn.Linear:
+                feeds_next = type(parent) is Mlp and name == "fc1" and isinstance(parent.norm, nn.Identity)
+                setattr(parent, name, FastLinear(layer, dtype, dtype if feeds_next else torch.float32))
+    return fast
+
+
+def round_to_bf16(backbones: nn.Module) -> None:
+    """Round the linear layers in place. They then give nearly the same in bf16, and an export is half the size."""
+    for weight in _linear_weights(backbones):
+        weight.copy_(weight.bfloat16())
+
+
+def _linear_weights(backbones: nn.Module) -> list[Tensor]:
+    layers = [layer for layer in backbones.modules() if isinstance(layer, nn.Linear)]
+    return [weight.detach() for layer in layers for weight in layer.parameters()]
+
+
+class Extractor:
+    """Gives what `PrototypeNetwork.pooled` gives.
+
+    A cached row is found by the very pixels and mask that entered the backbones, their weights, the pooling and the
+    arithmetic. No change to a file, the leaf finder or a setting can therefore bring back a stale one.
+
+    Args:
+        for_fitting: Use bf16 if the hardware has it and the weights were rounded for it. Answers are always worked out
+            in float32, so that every machine and the export give the same.
+    """
+
+    def __init__(self, network: PrototypeNetwork, cache: FeatureCache | None = None, for_fitting: bool = False) -> None:
+        self.network, self.cache, self.device = network, cache, network.block_weights.device
+        self.dtype = torch.float32
+        may_round = for_fitting and has_bf16(self.device)
+        if may_round and all(torch.equal(w, w.bfloat16().float()) for w in _linear_weights(network.backbones)):
+            self.dtype = torch.bfloat16
+
+    @cached_property
+    def _fast_backbones(self) -> Any:
+        return with_fast_layers(self.network.backbones, self.dtype)
+
+    @cached_property
+    def _settings_digest(self) -> Any:
+        spec = self.network.spec() | {"views": None}
+        settings = [POOLING_VERSION, spec, str(self.dtype), self.device.type, torch.__version__, timm.__version__]
+        digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=repr).encode())
+        for tensor in self.network.backbones.state_dict().values():
+            digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+        return digest
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, traits: Tensor | None = None, views: int | None = None) -> Tensor:
+        """`[batch, views, width]` for `[batch, 3, size, size]` images."""
+        traits, views = self.network.traits_or_zeros(images, traits), views or self.network.views
+        coverage = coverage_of(traits)
+        jobs = [(row, view) for row in range(len(images)) for view in range(views)]
+
+        def extract(chunk: Sequence[tuple[int, int]]) -> Tensor:
+            posed, masks = (
+                torch.stack([view_of(part[row], view) for row, view in chunk]) for part in (images, coverage)
+            )
+            with torch.no_grad():
+                return self.network.backbone_features(posed, masks, self._fast_backbones)
+
+        if self.cache is None:
+            features = self._run(extract, jobs)
+        else:
+            digests = list(map(self._digest, images.permute(0, 2, 3, 1).cpu().numpy(), coverage.cpu().numpy()))
+            keys = [digests[row] + bytes([view]) for row, view in jobs]
+            rows = self.cache.read(keys)
+            if missing := {key: job for key, job in zip(keys, jobs, strict=True) if key not in rows}:
+                fresh = dict(zip(missing, self._run(extract, list(missing.values())).cpu().numpy(), strict=True))
+                self.cache.write(fresh)
+                rows |= fresh
+            features = torch.from_numpy(np.stack([rows[key] for key in keys])).to(self.device)
+        return self.network.with_outline(features.unflatten(0, (len(images), views)), traits)
+
+    def _digest(self, pixels: np.ndarray, coverage: np.ndarray) -> bytes:
+        digest = self._settings_digest.copy()
+        digest.update(f"{pixels.dtype}{pixels.shape}".encode() + pixels.tobytes() + coverage.tobytes())
+        return digest.digest()
+
+    def _run(self, extract: Callable[[Sequence[Any]], Tensor], jobs: list[Any]) -> Tensor:
+        size, threads = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH, torch.get_num_threads()
+        chunks = [jobs[start : start + size] for start in range(0, len(jobs), size)]
+        _ = self._fast_backbones  # Made once, before the threads ask for it.
+        if self.device.type != "cpu" or not 1 < threads <= len(chunks):
+            with exact_float32(self.device):
+                return torch.cat([extract(chunk) for chunk in chunks])
+
+        def extract_alone(chunk: Sequence[Any]) -> Tensor:
+            torch.set_num_threads(1)
+            return extract(chunk)
+
+        # Each core takes its own images. Cores that share an image wait for each other after every layer, which is
+        # slower, and far slower while another program holds one of them.
+        try:
+            return torch.cat(list(in_parallel(extract_alone, chunks, threads)))
+        finally:
+            torch.set_num_threads(threads)

@@ -1,0 +1,126 @@
+"""Features are extracted once, by the fast path, and are never stale."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, run, state_of
+from torch.testing import assert_close
+
+from leafnet import Identifier, Preprocessing
+from leafnet.data.synthetic import sample_leaves
+from leafnet.fewshot import extraction
+from leafnet.fewshot.cache import FeatureCache
+from leafnet.fewshot.extraction import Extractor, round_to_bf16
+from leafnet.fewshot.network import PrototypeNetwork
+
+QUICK = f"fit --config quick.yaml {TINY}"
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("LEAFNET_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def extracted(monkeypatch):
+    """The number of images in each pass through the backbones."""
+    counts, original = [], PrototypeNetwork.backbone_features
+
+    def counting(self, images, *arguments):
+        counts.append(len(images))
+        return original(self, images, *arguments)
+
+    monkeypatch.setattr(PrototypeNetwork, "backbone_features", counting)
+    return counts
+
+
+def network_and_leaves():
+    photos = [Preprocessing(64, find_leaves=True).prepare(leaf) for leaf in sample_leaves(5)]
+    images = torch.tensor(np.concatenate([photo.squares for photo in photos])).permute(0, 3, 1, 2)
+    network = PrototypeNetwork(2, [("test_convnext", 64), ("test_vit", 32)], views=2, leaf_pooling=True)
+    return network, images, torch.tensor(np.concatenate([photo.traits for photo in photos]))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_fast_path_gives_the_networks_own_features(threads):
+    network, images, traits = network_and_leaves()
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert_close(Extractor(network)(images, traits), network.pooled(images, traits), atol=1e-4, rtol=1e-4)
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(earlier)
+
+
+def test_bf16_serves_only_a_fit_and_only_rounded_weights(monkeypatch):
+    monkeypatch.setattr(extraction, "has_bf16", lambda device: True)
+    monkeypatch.setattr(extraction, "_has_onednn", lambda device: False)  # As on a GPU or a Mac.
+    network, images, traits = network_and_leaves()
+    assert Extractor(network, for_fitting=True).dtype == torch.float32
+    round_to_bf16(network.backbones)
+    fitting, answering = Extractor(network, for_fitting=True), Extractor(network)
+    assert (fitting.dtype, answering.dtype) == (torch.bfloat16, torch.float32)
+    assert_close(fitting(images, traits), answering(images, traits), atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("change", ["a pixel", "the mask", "a weight", "the normalisation", "the size"])
+def test_no_change_brings_back_a_stale_feature(change, extracted):
+    network, images, traits = network_and_leaves()
+    before = Extractor(network, FeatureCache(1e9))(images, traits)
+    extracted.clear()
+    assert torch.equal(Extractor(network, FeatureCache(1e9))(images, traits), before) and not extracted
+    with torch.no_grad():
+        if change == "a pixel":
+            images[:, 0, 30, 30] += 1
+        elif change == "the mask":
+            traits[:, -400] += 0.5
+        elif change == "a weight":
+            next(network.backbones[1].parameters()).view(-1)[0] += 0.1
+        elif change == "the normalisation":
+            network.backbones[0].mean += 0.1
+        else:
+            network.backbones[0].image_size = 48
+    after = Extractor(network, FeatureCache(1e9))(images, traits)
+    assert sum(extracted) == 10 and torch.equal(after, Extractor(network)(images, traits))
+
+
+def test_a_refit_sends_only_new_images_through_the_backbone(leaves, extracted):
+    shutil.copytree(leaves / "images", "own")
+    run(QUICK, "--data.root own --run_dir first")
+    shutil.move("own/Lobia_dentata/synthetic_0.png", "own/Lobia_serrata/corrected.png")
+    shutil.move("own/Palmia_integra", "own/renamed")
+    shutil.rmtree("own/Lancea_dentata")
+    sample_leaves(1)[0].save("own/renamed/new.png")
+    extracted.clear()
+    run(QUICK, "--data.root own --run_dir second")
+    assert sum(extracted) == 2
+    run(QUICK, "--data.root own --run_dir uncached --data.cache_gb 0")
+    assert_close(state_of(Path("second")), state_of(Path("uncached")))
+
+
+def test_a_fit_takes_up_what_inspect_extracted_and_predict_leaves_nothing(leaves, extracted):
+    torch.save(PrototypeNetwork(1, [("test_convnext", 224)]).backbones[0].body.state_dict(), "weights.pth")
+    run("inspect", leaves, "--backbone test_convnext --weights weights.pth --output found.json")
+    extracted.clear()
+    options = "--model.weights weights.pth --data.image_size 224 --trainer.limit_test_batches 0"
+    run(QUICK, options, "--run_dir run --data.root", leaves)
+    assert sum(extracted) == 54  # The second view of each.
+    stored = FeatureCache(1).file.read_bytes()
+    Identifier("run").predict(sample_leaves(2))
+    assert FeatureCache(1).file.read_bytes() == stored
+
+
+def test_the_least_recently_used_go_first_and_damage_costs_only_time():
+    cache, row = FeatureCache(400_000), np.ones(10_000, np.float32)
+    for number in range(30):
+        cache.write({bytes([number]): row})
+        assert cache.read([b"\0"]) and cache.file.stat().st_size <= 400_000
+    assert not cache.read([b"\1"]) and cache.read([bytes([29])])
+    cache.file.write_bytes(b"not a database" * 100)
+    assert not cache.read([b"\0"])
+    cache.write({b"\0": row})
+    assert np.array_equal(cache.read([b"\0"])[b"\0"], row)

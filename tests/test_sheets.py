@@ -1,0 +1,171 @@
+"""Photos with several leaves, with none, and from another set-up, through fit, test, predict, enroll and export."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import TINY, evidence, run
+from PIL import Image
+
+from leafnet import Identifier, LeafDataModule, Preprocessing, Taxonomy, enroll
+from leafnet.calibration import calibrate
+from leafnet.card import ModelCard
+from leafnet.data.synthetic import draw_leaf
+from leafnet.inference.answers import answer
+from leafnet.inference.evidence import Evidence
+from leafnet.leaves.traits import FORM, MARGIN
+from leafnet.tables import read_csv, write_csv
+
+QUICK = f"fit --config quick.yaml {TINY} --data.image_size 64"
+NAMES = ("oval", "lobed", "narrow", "round")
+
+
+def sheet(kinds, seed=0, ground=(240, 240, 240)):
+    """A page with a leaf of each kind, side by side."""
+    random, page = np.random.default_rng([seed, *kinds]), Image.new("RGB", (800, 400), ground)
+    for place, kind in enumerate(kinds):
+        leaf = draw_leaf(kind % 3, kind // 3, 0, random, 180)
+        page.paste(leaf, (20 + 190 * place, 100), Image.fromarray(np.asarray(leaf)[..., 2] < 170))
+    return page
+
+
+def save(page, path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    page.save(path)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def sheets(tmp_path_factory):
+    root, rows = tmp_path_factory.mktemp("sheets"), []
+    for kind, name in enumerate(NAMES):
+        for number, split in enumerate(["train"] * 3 + ["test"]):
+            path = save(sheet([kind] * (2 + number % 3), number), root / f"{name}/{number}.png")
+            rows.append({"path": path, "label": name, "split": split, "day": f"day {number}"})
+    for split, shade in (("train", 250), ("test", 245)):
+        path = save(sheet([], ground=(shade,) * 3), root / f"oval/{split}-blank.png")
+        rows.append({"path": path, "label": "oval", "split": split, "day": "day 0"})
+    write_csv(root / "labels.csv", rows)
+    return root
+
+
+@pytest.fixture(scope="module")
+def model(sheets, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model") / "run"
+    run(QUICK, "--data.root", sheets, "--run_dir", folder)
+    return folder
+
+
+def test_a_fit_counts_leaves_and_scores_photos_and_an_empty_page_is_a_mistake(model):
+    results = json.loads((model / "results.json").read_text())
+    assert results["data"]["leaves"] == {"found": 44, "photos": 16, "whole": 0, "empty": 2}
+    assert results["cross_validation"]["count"] == 12 and not results["cross_validation"]["optimistic"]
+    assert (results["test"]["count"], results["test"]["accuracy"]) == (5, pytest.approx(0.8))
+    assert any("No leaf was found in 2" in text for text in results["warnings"])
+    assert len(Identifier(model).card.trained_hashes) == 12
+
+
+def test_predict_test_and_the_export_agree(model):
+    run("export", model, "--output model.onnx")
+    rows = read_csv(model / "predictions.csv")
+    for identifier in (Identifier(model), Identifier("model.onnx")):
+        for row, found in zip(rows, identifier.predict([row["path"] for row in rows]), strict=True):
+            assert (found.label or "", found.verdict, found.photo_note) == (
+                row["label"],
+                row["verdict"],
+                row["photo_note"],
+            )
+            assert (found.leaves, found.confidence) == (
+                int(row["leaves"]),
+                pytest.approx(float(row["confidence"]), abs=1e-3),
+            )
+
+
+def test_an_empty_page_gets_no_name_and_is_no_error_and_joins_no_pool(model):
+    run("predict", model, save(sheet([]), "blank.png"), "--output answers.csv")
+    (row,) = read_csv(Path("answers.csv"))
+    assert (row["label"], float(row["confidence"]), row["verdict"]) == ("", 0, "unknown")
+    assert float(row["novelty"]) > 0 and "no leaf" in row["photo_note"]
+    blank, pooled = Identifier(model).predict([sheet([]), sheet([1, 1], 9)], pool_by="all")
+    assert blank.label is None and pooled.confidence == Identifier(model).predict(sheet([1, 1], 9))[0].confidence
+
+
+def test_a_sheet_gets_one_answer_with_a_note_when_its_leaves_disagree(model):
+    identifier, mixed = Identifier(model), sheet([1, 2, 1], 9)
+    (found,) = identifier.predict(mixed)
+    assert (found.label, found.leaves, len(found.outlines)) == ("lobed", 3, 3) and "1 of 3" in found.photo_note
+    each = identifier.predict(mixed, per_leaf=True)
+    assert [(one.leaf, one.label) for one in each] == [(1, "lobed"), (2, "narrow"), (3, "lobed")]
+
+
+def test_another_background_is_noted_and_does_not_change_the_name(model):
+    usual, brown = Identifier(model).predict([sheet([2, 2], 9), sheet([2, 2], 9, (200, 160, 130))])
+    assert "background" in brown.photo_note and "background" not in usual.photo_note
+    assert brown.label == usual.label == "narrow" and brown.verdict != "unknown"
+
+
+def test_a_class_with_its_own_background_is_named(model, sheets):
+    for number in range(2):
+        save(sheet([4, 4], number, (150, 170, 230)), f"more/odd/{number}.png")
+    assert any("gives these classes away: odd" in text for text in enroll(model, "more", "grown").warnings)
+    odd = [{"path": path.resolve(), "label": "odd", "split": "train", "day": ""} for path in Path("more/odd").iterdir()]
+    write_csv(Path("all.csv"), read_csv(sheets / "labels.csv") + odd)
+    assert any(
+        "gives these classes away: odd." in text for text in LeafDataModule("all.csv", find_leaves=True).warnings
+    )
+    run("inspect all.csv --backbone none --output found.json")
+    assert "gives these classes away: odd." in Path("found.json").read_text()
+
+
+def test_one_sheet_a_class_is_calibrated_on_its_leaves_and_called_optimistic():
+    for kind in range(6):
+        save(sheet([kind] * 4), f"own/class {kind}/sheet.png")
+    run(QUICK, "--data.root own --run_dir run")
+    assert Identifier("run").card.calibration.count == 24 and "optimistic" in Identifier("run").notes[0]
+
+
+def test_named_sittings_are_held_out_whole(sheets):
+    run(QUICK, "--data.sitting_by day --run_dir run --data.root", sheets)
+    results = json.loads(Path("run/results.json").read_text())
+    assert (results["data"]["sittings"], results["cross_validation"]["folds"]) == (4, 3)
+
+
+@pytest.mark.parametrize("cache_gb", [0, 20])
+def test_a_trained_network_sees_one_leaf_a_step_and_answers_for_the_sheet(sheets, cache_gb):
+    options = f"--data.find_leaves true --data.cache_gb {cache_gb} --trainer.max_epochs 1"
+    run("fit --config pel.yaml", TINY, options, "--run_dir run --data.root", sheets)
+    row = read_csv(Path("run/predictions.csv"))[0]
+    (found,) = Identifier("run").predict(row["path"])
+    assert found.leaves == 2 and found.confidence == pytest.approx(float(row["confidence"]), abs=1e-4)
+
+
+@pytest.mark.parametrize("angle", [37, 90, 200])
+def test_a_turned_leaf_gives_the_same_square_and_traits(angle):
+    leaf = Image.new("RGB", (600, 600), "white")
+    drawn = draw_leaf(0, 0, 2, np.random.default_rng(0), 400)
+    leaf.paste(drawn, (100, 100), Image.fromarray(np.asarray(drawn)[..., 2] < 170))
+    turned = leaf.rotate(angle, Image.Resampling.BICUBIC, fillcolor="white")
+    first, second = map(Preprocessing(96, find_leaves=True).prepare, (leaf, turned))
+    assert np.abs(first.squares.astype(int) - second.squares).mean() < 4
+    assert np.abs(first.traits - second.traits)[0, MARGIN.start : FORM.stop].mean() < 0.04
+
+
+@pytest.mark.parametrize("precision", [0.9, 0.95, 0.99])
+def test_identified_is_right_as_often_as_asked_and_more_leaves_are_firmer(precision):
+    random = np.random.default_rng(0)
+    logits = 5 * random.normal(size=(12_000, 10))
+    labels = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
+    calibration = replace(calibrate(logits[:4000], logits[:4000], labels[:4000]), novelty_limit=1)
+    card = ModelCard(Taxonomy.flat("0123456789"), Preprocessing(32), {}, calibration)
+    found = answer(card, evidence(logits[4000:]), precision=precision)
+    is_right = [
+        each.label == str(label)
+        for each, label in zip(found, labels[4000:], strict=True)
+        if each.verdict == "identified"
+    ]
+    assert precision - 0.01 < np.mean(is_right) < precision + 0.02
+    leaf = evidence([[1.0] + [0.0] * 9])
+    confidences = [answer(card, Evidence.joined([leaf] * count).pooled())[0].confidence for count in (1, 2, 5)]
+    assert confidences[0] < confidences[1] < confidences[2]
