@@ -55,8 +55,15 @@ def test_things_beside_a_leaf_are_left_out_and_alone_are_an_empty_page(thing):
     assert (empty.is_plain, empty.leaves, empty.problems) == (True, [], ["no leaf was found"])
 
 
-def test_a_green_disc_alone_may_be_a_leaf_so_the_page_is_not_called_empty():
-    assert not find_leaves(cv2.circle(page_with(), (300, 225), 60, GREEN, -1)).is_plain
+def test_a_round_leaf_alone_is_not_taken_for_a_sticker():
+    assert_found(cv2.circle(page_with(), (300, 225), 60, GREEN, -1), [(240, 165, 361, 286)])
+
+
+def test_a_length_cut_from_a_leaf_counts_and_a_green_square_does_not():
+    page = page_with(blade(900, 200) + 170 + 225j)
+    page[:, :50] = page[:, 290:] = 235
+    page[170:280, 420:530] = GREEN
+    assert_found(page, [(50, 123, 290, 327)])
 
 
 def test_grey_scans_silhouettes_and_line_drawings():
@@ -119,7 +126,7 @@ def test_problems_are_named():
         "cut by the edge": [page_with(leaf + 520 + 225j)],
         "too small": [page_with(leaf / 14 + 300 + 225j)],
         "blurred": [cv2.GaussianBlur(whole, (0, 0), 7)],
-        "touch": [page_with(leaf * 0.7j + 225 + 225j, leaf * 0.7j + 376 + 225j)],
+        "touch": [page_with(leaf * 0.7j + 225 + 225j, leaf * 0.7j + 380 + 225j)],
     }
     for words, pictures in cases.items():
         for pixels in pictures:

@@ -49,7 +49,9 @@ def _is_companion(other: Candidate, best: Candidate) -> bool:
             and piece.thickness > 0.5 * leaf.thickness
             and piece.solidity > 0.7 * leaf.solidity
         )
-    if piece.contrast < (0.25 if other.hue == "green" else 0.35) * leaf.contrast or _is_scrap(piece, leaf, is_like):
+    if piece.contrast < (0.3 if other.hue == "green" else 0.35) * leaf.contrast or _is_scrap(piece, leaf, is_like):
+        return False
+    if share < 0.2 and piece.sides[0] > 25 and is_ruled(piece) and not is_ruled(leaf):  # An offcut.
         return False
     if is_like:
         return share > (0.015 if other.green_share > 0.8 else 0.04)

@@ -12,7 +12,7 @@ from leafnet.leaves.search import search
 
 __all__ = ["FINDER_VERSION", "Leaf", "Sheet", "find_leaves"]
 
-FINDER_VERSION = 4  # Part of cache keys: raise it whenever an outline may change.
+FINDER_VERSION = 5  # Part of cache keys: raise it whenever an outline may change.
 # The longer side that is searched. Between these, a JPEG's draft or a whole reduction is used as it comes.
 LEAST_SIDE, MOST_SIDE = 700, 1100
 MOST_RETRACED = 40

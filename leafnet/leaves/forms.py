@@ -37,6 +37,17 @@ def is_ruled(piece: Piece) -> bool:
     return bool(piece.straight_runs(1 + 0.006 * piece.sides[0])[0] > 0.6 * piece.sides[0])
 
 
+def is_ruled_all_round(piece: Piece) -> bool:
+    runs = piece.straight_runs(1.5 + 0.004 * piece.sides[0])
+    return bool(runs[:4].sum() > 0.85 * runs.sum())
+
+
+def is_needle(piece: Piece) -> bool:
+    """Long and straight, as a needle or a bundle of them is, and a word is not."""
+    long, short = piece.sides
+    return long > 2.5 * short and bool(piece.straight_runs(max(1.5, 0.05 * long))[0] > 0.7 * long)
+
+
 def is_disc(piece: Piece) -> bool:
     """A coin, a sticker or a dish: rounder than any leaf."""
     long, short = piece.sides

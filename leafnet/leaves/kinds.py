@@ -6,7 +6,7 @@ from typing import Literal
 
 import cv2
 
-from leafnet.leaves.forms import is_along_margin, is_box, is_chart, is_disc, is_ruled, is_writing
+from leafnet.leaves.forms import is_along_margin, is_box, is_chart, is_disc, is_ruled, is_ruled_all_round, is_writing
 from leafnet.leaves.hues import Hue, hue_masks
 from leafnet.leaves.pieces import Piece
 
@@ -85,10 +85,12 @@ def in_context(candidates: list[Candidate]) -> list[Candidate]:
     candidates = [each for each in candidates if not any(_hides(cover, each) for cover in covers)]
     squares = [thing for thing in things if thing.sides[0] < 1.5 * thing.sides[1] and thing.solidity > 0.85]
     marks = [each.piece for each in candidates if each.kind in ("writing", "other", "leaf") and each.hue != "green"]
-
     letters = [each.piece for each in candidates if each.kind == "writing"]
+    is_alone = sum(each.kind != "speck" for each in candidates) == 1
 
     def revised(each: Candidate) -> Candidate:
+        if is_alone and each.kind == "made" and _may_be_round_leaf(each):
+            return replace(each, kind="leaf")
         if each.kind == "leaf" and len(list(neighbours(each.piece, squares, reach=2))) >= 3:
             return replace(each, kind="made")
         if each.kind in ("leaf", "writing") and any(_is_fringe(each.piece, cover) for cover in covers):
@@ -100,6 +102,11 @@ def in_context(candidates: list[Candidate]) -> list[Candidate]:
         return each
 
     return [revised(each) for each in candidates]
+
+
+def _may_be_round_leaf(thing: Candidate) -> bool:
+    piece = thing.piece
+    return thing.hue in ("green", "neutral") and piece.area > 0.95 * piece.filled_area and is_disc(piece)
 
 
 def _hides(cover: Piece, other: Candidate) -> bool:
@@ -137,7 +144,9 @@ def _kind(piece: Piece, hue: Hue, size: tuple[int, int]) -> Kind:
         return "surround"
     # A needle or a length of grass is a rectangle too.
     is_strip = long > (6 if is_green else 20) * short
-    if (is_box(piece) and not is_strip) or is_disc(piece) or (short > 12 and is_chart(piece)):
+    # So is a length cut from a large leaf, but its margins are not ruled.
+    is_cut = is_green and short > 0.08 * max(size) and piece.colour[0] < 140 and not is_ruled_all_round(piece)
+    if (is_box(piece) and not is_strip and not is_cut) or is_disc(piece) or (short > 12 and is_chart(piece)):
         return "made"
     if not is_green and is_writing(piece, max(size)):
         return "writing"

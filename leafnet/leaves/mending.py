@@ -1,10 +1,12 @@
 """Repairs to pieces: parting a leaf from a ruler that it touches, and joining the parts of one leaf."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 
 from leafnet.leaves.choice import colour_gap
-from leafnet.leaves.forms import is_box, is_chart, is_ruled
+from leafnet.leaves.forms import is_box, is_chart, is_needle, is_ruled
 from leafnet.leaves.ground import SQUARE
 from leafnet.leaves.hues import hue_masks
 from leafnet.leaves.kinds import Candidate, judge
@@ -64,6 +66,8 @@ def join(candidates: list[Candidate], scene: Scene, size: tuple[int, int]) -> li
             part, bridge = found
             loose.remove(part)
             main = judge(_union(main.piece, part.piece, bridge, scene), size)
+            if main.kind == "writing" and is_needle(main.piece):
+                main = replace(main, kind="leaf")
         done.append(main)
     return done
 

@@ -237,7 +237,7 @@ def without_shadows(distance: np.ndarray, tint: np.ndarray, faint: float, shade:
         # A wide shadow may outnumber the leaf that casts it, but is not tinted.
         strong = max(_quantile(values, 0.8), _quantile(tinted, 0.5) if 20 * len(tinted) > len(values) else 0)
         least = max(strong // 2, int(shade) if 3 * len(tinted) > len(values) else 0)
-        is_body = (distance[window] > least) | is_tinted[window]
+        is_body = (distance[window] > least) | (is_tinted[window] & (distance[window] > strong // 4))
         is_interior = cv2.erode((is_body & is_part).view(np.uint8), EDGE_REACH, borderValue=(0,)).view(bool)
         mask[window] |= (is_part & ((is_body & is_past_edge[window]) | is_interior | is_line[window])).view(np.uint8)
     return mask

@@ -56,7 +56,7 @@ def _is_cut(piece: Piece, shape: tuple[int, ...]) -> bool:
     is_tight_crop = len(contacts) == 4
     share = 0.45 if is_tight_crop else 0.0
     return any(
-        is_at_edge and line.sum() > max(0.35 * piece.thickness, 0.04 * piece.sides[0], share * len(line))
+        is_at_edge and line.sum() > max(0.5 * piece.thickness, 0.04 * piece.sides[0], share * len(line))
         for is_at_edge, line in sides
     )
 
@@ -85,6 +85,6 @@ def _is_pair(piece: Piece) -> bool:
     depth = cv2.distanceTransform(np.pad(piece.filled[::step, ::step], 1), cv2.DIST_L2, 3)
     cores = [
         float(depth[window][part > 0].max())
-        for window, part in components((depth > 0.55 * depth.max()).view(np.uint8), 4)
+        for window, part in components((depth > 0.45 * depth.max()).view(np.uint8), 4)
     ]
     return len(cores) == 2 and min(cores) > 0.72 * max(cores)

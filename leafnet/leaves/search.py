@@ -7,14 +7,15 @@ import cv2
 import numpy as np
 
 from leafnet.leaves.choice import choose_leaves
-from leafnet.leaves.forms import is_chart, is_writing
+from leafnet.leaves.forms import is_chart, is_needle, is_writing
 from leafnet.leaves.ground import EDGE_STEP, find_ground
 from leafnet.leaves.kinds import Candidate, judge, judge_all
 from leafnet.leaves.mending import detach, join
 from leafnet.leaves.pieces import Piece, Scene
 from leafnet.leaves.trust import are_credible, are_marks, is_clear, is_empty
 
-MOST_BLOTCHY = 4.5
+# In levels of 255. The blurred background of a field photo is mostly dark, so a dark ground is allowed less.
+MOST_BLOTCHY, MOST_BLOTCHY_IF_DARK = 4.5, 3
 MOST_GRAIN = 16
 MOST_CARDS = 8
 
@@ -45,7 +46,7 @@ def _search(pixels: np.ndarray, within: np.ndarray | None, depth: int, edge_step
     A card on a table, or a page on a card, is a ground of its own, and is searched in turn, `depth` deep.
     """
     ground = find_ground(pixels, within, edge_step)
-    if ground is None or ground.blotchiness > (MOST_BLOTCHY if ground.colour[0] > 90 else 3):
+    if ground is None or ground.blotchiness > (MOST_BLOTCHY if ground.colour[0] > 90 else MOST_BLOTCHY_IF_DARK):
         return None
     scene = Scene(pixels, ground, within)
     if scene.grain > MOST_GRAIN:
@@ -64,7 +65,10 @@ def _search(pixels: np.ndarray, within: np.ndarray | None, depth: int, edge_step
     on_top = [found for found in on_cards if found and not are_marks(found, candidates, size)]
     if leaves := choose_leaves([*leaves, *(leaf for found in on_top for leaf in found)]):
         return Found(leaves, leaves[0].piece.ground)
-    is_unsure = any(found is None and card.kind == "made" for card, found in zip(cards, on_cards, strict=True))
+    # A made thing that could not be searched, or that holds one doubtful mark, may yet hold a leaf.
+    is_unsure = any(
+        (found is None or len(found) == 1) and card.kind == "made" for card, found in zip(cards, on_cards, strict=True)
+    )
     return Found([], ground.colour) if is_empty(candidates, scene) and not is_unsure else None
 
 
@@ -102,6 +106,7 @@ def _search_card(card: Piece, pixels: np.ndarray, depth: int) -> list[Candidate]
     for leaf in found.leaves:
         piece, side = leaf.piece, max(pixels.shape)
         is_small = leaf.hue != "green" and piece.sides[1] < 0.04 * side
-        if not (is_small and (len(found.leaves) > 1 or is_writing(piece, side))):  # That is the print on a tag.
+        is_print = is_small and (len(found.leaves) > 1 or (is_writing(piece, side) and not is_needle(piece)))
+        if not is_print:
             leaves.append(replace(leaf, piece=replace(piece, left=piece.left + card.left, top=piece.top + card.top)))
     return leaves

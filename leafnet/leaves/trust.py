@@ -6,7 +6,7 @@ import numpy as np
 from leafnet.leaves.forms import is_box, is_chart, is_disc, is_ruled
 from leafnet.leaves.ground import Ground
 from leafnet.leaves.hues import hue_masks
-from leafnet.leaves.kinds import Candidate
+from leafnet.leaves.kinds import Candidate, neighbours
 from leafnet.leaves.pieces import Piece, Scene
 
 NEUTRAL_LIGHT = np.array([0, 128, 128])
@@ -14,6 +14,8 @@ NEUTRAL_LIGHT = np.array([0, 128, 128])
 
 def are_marks(leaves: list[Candidate], candidates: list[Candidate], size: tuple[int, int]) -> bool:
     """Whether the likeliest leaves are only the dust, shadows and bits of ruler that an empty page has too."""
+
+    writing = [each.piece for each in candidates if each.kind == "writing"]
 
     def is_mark(leaf: Candidate) -> bool:
         piece = leaf.piece
@@ -31,7 +33,7 @@ def are_marks(leaves: list[Candidate], candidates: list[Candidate], size: tuple[
             and piece.solidity > 0.4
             and piece.thickness > 0.06 * piece.sides[0]
         )
-        is_scrawl = piece.solidity < 0.75 and piece.sides[0] < 0.12 * max(size)
+        is_scrawl = piece.sides[0] < 0.12 * max(size) and (piece.solidity < 0.75 or any(neighbours(piece, writing, 1)))
         is_stray = is_in_margin and (leaf.hue != "warm" or is_scrawl)
         return is_shade or (is_in_margin and is_tiny and company > 0) or (company > 1 and (is_tiny or is_stray))
 
@@ -46,17 +48,11 @@ def are_credible(leaves: list[Candidate], candidates: list[Candidate], scene: Sc
     area = sum(leaf.piece.filled_area for leaf in leaves)
     if any(each.piece.area > area and _is_subject(each, scene) for each in candidates):
         return False
-    if _is_green(ground.colour) and (best.hue != "green" or ground.mottling > 3):
+    if _may_be_blemish(best, ground) or _is_flower(best, ground) or _share_of_frame(leaves, scene) > 0.25:
         return False
-    is_warm = (
-        hue_masks(ground.colour, NEUTRAL_LIGHT)["warm"]
-        and np.hypot(*(ground.colour[1:] - 128)) > 0.2 * ground.colour[0]
-    )
-    if is_warm and best.hue != "green" and (best.piece.edge_share > 0 or ground.mottling > 3):
-        return False
-    if _share_of_frame(leaves, scene) > 0.25 or _is_flower(best, ground):
-        return False
-    if ground.seen.mean() > 0.85 and ground.colour[0] > 90 and ground.mottling < 3:
+    is_bare_page = ground.seen.mean() > 0.85 and ground.mottling < 3
+    is_tight_crop = is_clear(best) and best.piece.edge_share == 0 and best.piece.area > 0.35 * scene.within.size
+    if ground.colour[0] > 90 and (is_bare_page or is_tight_crop):
         return True
     near = _surroundings(leaves, candidates, scene)
     if not near.any():
@@ -68,6 +64,16 @@ def are_credible(leaves: list[Candidate], candidates: list[Candidate], scene: Sc
     light = min(1, 0.35 + float(ground.colour[0]) / 150)
     is_even = roughness < 6.5 * light and ground.mottling < 12 * light**1.5 and ground.blotchiness < 3
     return seen > 0.72 and is_even and ground.spanned.mean() > 0.45
+
+
+def _may_be_blemish(best: Candidate, ground: Ground) -> bool:
+    """Whether the ground may be a leaf that fills the frame, and this a vein or a spot on it."""
+    is_mottled = ground.mottling > 3
+    if _is_green(ground.colour):
+        return best.hue != "green" or is_mottled
+    is_strong = np.hypot(*(ground.colour[1:] - 128)) > 0.2 * ground.colour[0]
+    is_warm = is_strong and hue_masks(ground.colour, NEUTRAL_LIGHT)["warm"]
+    return bool(is_warm and best.hue != "green" and (best.piece.edge_share > 0 or is_mottled))
 
 
 def _is_subject(thing: Candidate, scene: Scene) -> bool:
@@ -84,6 +90,7 @@ def _is_central(piece: Piece, scene: Scene) -> bool:
 
 
 def is_clear(leaf: Candidate) -> bool:
+    """Green and whole, so that less is asked of its ground."""
     return leaf.green_share > 0.6 and leaf.piece.edge_share < 0.03
 
 
@@ -139,4 +146,5 @@ def _may_be_leaf(thing: Candidate, scene: Scene) -> bool:
         return True
     is_green = thing.green_share > 0.1 and piece.contrast > 60
     is_sizeable = piece.thickness > 0.025 * side or (piece.sides[0] > 0.2 * side and thing.kind != "writing")
-    return _is_central(piece, scene) and (is_green or (is_sizeable and thing.kind != "made"))
+    is_plainly_made = thing.kind == "made" and piece.sides[0] < 4 * piece.sides[1]  # A strip may be dry grass.
+    return _is_central(piece, scene) and (is_green or (is_sizeable and not is_plainly_made))
