@@ -16,6 +16,8 @@ model:
 data:
   init_args:
     image_size: 224
+    crop_share: 1.0
+    find_leaves: true
     batch_size: 32
     val_share: auto
     augmentation:
