@@ -33,6 +33,8 @@ STUDIES = {
         {
             "ce": (CLAIMS, "0-2"),
             "taxonomic": (f"{CLAIMS} --model.criterion TaxonomicLoss", "0-2"),
+            # The loss is a sum of three terms, so at one rate it takes larger steps than cross-entropy.
+            "taxonomic-slower": (f"{CLAIMS} --model.criterion TaxonomicLoss --model.optimizer.lr 0.0017", "0-2"),
             "pel": (f"{CLAIMS} --model.criterion PELLoss", "0-2"),
             # PEL's target gives the true class 0.8 of the mass at 103 classes, and so does this.
             "smoothing": (f"{CLAIMS} --model.criterion.label_smoothing 0.2", "0-2"),
@@ -41,9 +43,9 @@ STUDIES = {
     "trees": (
         "trees103",
         {
-            "ce": (f"--config ce.yaml {TREES} {halvings(6)}", "0-1"),
-            "finetune": (f"--config finetune.yaml {TREES}", "0-1"),
-            "whole-photos": (f"--config finetune.yaml {TREES} --data.find_leaves false", "0"),
+            "ce": (f"--config ce.yaml {TREES} {halvings(6)}", "0"),
+            "finetune": (f"--config finetune.yaml {TREES}", "0"),
+            "cut-out": (f"--config finetune.yaml {TREES} --data.find_leaves true", "0"),
         },
     ),
     "leaves": (
@@ -105,12 +107,13 @@ def oaks(options, count):
 def advice(options):
     """quick.yaml as it is; finetune.yaml's own backbone, scaled down; and the frozen head on that backbone."""
     scaled_down = "--data.image_size 128 --trainer.max_epochs 8 --data.val_share 0"
+    as_fine_tuned = "--data.image_size 128 --data.find_leaves false --data.framing stretch"
     for count in options.counts:
         data = "--data.root", oaks(options, count)
         runs = {name: options.work / "advice" / f"{name}{count}" for name in ("quick", "finetune", "both")}
         fit(runs["quick"], "--config quick.yaml", *data)
         fit(runs["finetune"], "--config finetune.yaml", scaled_down, *data)
-        fit(runs["both"], "--config quick.yaml --model.weights", runs["finetune"], *data)
+        fit(runs["both"], "--config quick.yaml", as_fine_tuned, "--model.weights", runs["finetune"], *data)
         show_comparison({f"{name}, {count} a class": run for name, run in runs.items()})
 
 

@@ -11,13 +11,12 @@ model:
     class_path: torch.optim.AdamW
     init_args: {lr: 0.001, weight_decay: 0.05}
   scheduler:
-    class_path: leafnet.nn.schedules.WarmupCosine
+    class_path: leafnet.WarmupCosine
   scheduler_interval: step
 data:
   init_args:
     image_size: 224
     crop_share: 1.0
-    find_leaves: true
     batch_size: 32
     val_share: auto
     augmentation:
