@@ -51,6 +51,18 @@ def test_a_timm_folder_trains_and_is_not_needed_afterwards(leaves):
     assert Identifier("run").predict(leaves / "images/Lobia_dentata")
 
 
+def test_a_frozen_model_of_a_timm_folder_needs_no_folder_and_predicts_through_the_trainer(leaves):
+    timm_folder("published")
+    flags = "--model.frozen.extra_backbones [] --model.backbone local-dir:published --model.pretrained true"
+    run("fit --config quick.yaml", TINY, flags, "--run_dir run --data.root", leaves)
+    shutil.rmtree("published")
+    model = LeafClassifier.load_from_checkpoint("run/checkpoints/last.ckpt")
+    data = LeafDataModule.load_from_checkpoint("run/checkpoints/last.ckpt")
+    logits = torch.cat(Trainer(**QUIET).predict(model, data))[data.rows("test")]
+    expected = [row["label"] for row in read_csv(Path("run/predictions.csv"))]
+    assert [model.taxonomy.classes[label] for label in logits.argmax(1)] == expected
+
+
 def test_a_hub_repository_is_read_through_timm(monkeypatch):
     source = timm_folder("published")
 

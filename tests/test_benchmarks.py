@@ -91,14 +91,15 @@ def test_recipes_keep_the_papers_settings():
         "pel_soygene.yaml": {"trainer.max_epochs": 200, "model.criterion.beta": 8},
         "pel_soyglobal.yaml": {"model.optimizer.lr": 0.01, "data.batch_size": 64, "model.criterion.beta": 8},
     }
-    for recipe in (name for name in shipped() if name.startswith(("pel", "taxonomic"))):
+    for recipe in (name for name in shipped() if name.startswith(("pel", "taxonomic_"))):
         found = settings(f"--config {recipe}")
         expected = (pel if recipe.startswith("pel") else taxonomic) | special.get(recipe, {})
         assert {key: found[key] for key in expected} == expected, recipe
-        if recipe != "taxonomic.yaml":
-            twin = settings(f"--config {recipe.replace('pel', 'ce').replace('taxonomic', 'ce')}")
-            assert twin["model.criterion"] == "torch.nn.CrossEntropyLoss"
-            assert all(key.startswith("model.criterion") for key in found | twin if found.get(key) != twin.get(key))
+        twin = settings(f"--config {recipe.replace('pel', 'ce').replace('taxonomic', 'ce')}")
+        assert twin["model.criterion"] == "torch.nn.CrossEntropyLoss"
+        assert all(key.startswith("model.criterion") for key in found | twin if found.get(key) != twin.get(key))
+    found, twin = settings("--config taxonomic.yaml"), settings("--config finetune.yaml")
+    assert all(key.startswith("model.criterion") for key in found | twin if found.get(key) != twin.get(key))
 
 
 def test_every_published_row_is_a_command_in_the_docs():

@@ -51,7 +51,12 @@ def test_two_processes_with_accumulation_equal_one_on_the_joined_batch(odd_table
 
 
 def test_two_torchrun_nodes_equal_one_process(odd_table):
-    command = "fit --config taxonomic.yaml", TINY, odd_table, "--trainer.max_epochs 1 --data.batch_size 4"
+    command = (
+        "fit --config pel.yaml --model.criterion TaxonomicLoss",
+        TINY,
+        odd_table,
+        "--trainer.max_epochs 1 --data.batch_size 4",
+    )
     run(*command, "--run_dir one")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -17,6 +17,7 @@ from leafnet import Augmentation, Backbone, Identifier, LeafClassifier, LeafData
 from leafnet.nn.augment import jitter_colors, warp
 from leafnet.nn.discriminant import Discriminant
 from leafnet.nn.network import LinearNetwork
+from leafnet.nn.schedules import layer_groups
 from leafnet.runs import RunFolder
 
 FINETUNE = f"fit --config finetune.yaml {TINY} --data.batch_size 16"
@@ -179,3 +180,10 @@ def test_class_balance_draws_rare_classes_more_often():
         loader = LeafDataModule(root, 16, test_share=0, class_balance=balance).train_dataloader()
         drawn = np.concatenate([loader.dataset.index.labels[list(loader.sampler)] for _ in range(100)])
         assert drawn.mean() == pytest.approx(share, abs=0.03)
+
+
+def test_a_network_that_timm_does_not_know_gets_layers_too():
+    body = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(18)))
+    groups = layer_groups(list(body.parameters()), body, 0.5)
+    scale = {weight: group["lr_scale"] for group in groups for weight in group["params"]}
+    assert [scale[body[depth].weight] for depth in (0, 6, 17)] == [0.25, 0.5, 1]

@@ -9,6 +9,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 
+LEAST_SCALE = 0.01  # A DenseNet has 60 layers, and the first of them would otherwise not learn at all.
+
+
 class WarmupCosine(LRScheduler):
     """A linear rise to each group's rate, then half a cosine down to 0.
 
@@ -48,7 +51,12 @@ def layer_groups(parameters: list[nn.Parameter], body: nn.Module, decay: float) 
     each layer toward the input. Biases, normalisation layers and tokens get no weight decay.
     """
     exempt: Any = getattr(body, "no_weight_decay", set)
-    groups = param_groups_layer_decay(body, weight_decay=1.0, no_weight_decay_list=exempt(), layer_decay=decay)
+    layered: Any = body
+    if not hasattr(body, "group_matcher"):
+        # timm then takes every 12 tensors as a layer, provided that it is told a name for the classifier.
+        layered = nn.Sequential(body)
+        layered.pretrained_cfg = {"classifier": "absent"}
+    groups = param_groups_layer_decay(layered, 1.0, exempt(), layer_decay=decay, min_scale=LEAST_SCALE)
     for group in groups:
         if group["weight_decay"]:
             del group["weight_decay"]  # The optimiser's own applies.

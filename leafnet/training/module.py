@@ -16,15 +16,19 @@ from torch import Tensor, nn
 from leafnet.card import ModelCard
 from leafnet.checkpoint import CARD_KEY, Network, build_network, card_of, card_tensor, network_state, weights_checksum
 from leafnet.data.copies import packed
+from leafnet.data.loader import Batch
 from leafnet.data.source import DataSource, adapt
 from leafnet.distributed import sum_across_processes, world_size
 from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.fit import FrozenPrototypes
+from leafnet.inference.evidence import weigh
+from leafnet.inference.torch_engine import Scorer
 from leafnet.nn.architectures import check_backbone_name, name_of, resolve
 from leafnet.nn.backbones import Backbone
 from leafnet.nn.devices import exact_float32
 from leafnet.nn.losses.criterion import call_criterion, set_up_criterion
 from leafnet.nn.metrics import RankAccuracy, RankRule, loggable
+from leafnet.nn.network import LinearNetwork
 from leafnet.nn.prototypes import PrototypeBank
 from leafnet.settings import to_plain
 from leafnet.taxonomy import Taxonomy
@@ -142,6 +146,7 @@ class LeafClassifier(LightningModule):
         self.training_pass: TrainingPass | None = None
         self.backbone_hashes: set[str] = set()  # The images that the run in `weights` was trained on.
         self._evaluator: Evaluator | None = None
+        self._scorer: Scorer | None = None
         self._calibrated_weights: int | None = None
         self._weights_error: LeafnetError | None = None
         self._epoch_rate: dict[str, float] = {}
@@ -169,9 +174,14 @@ class LeafClassifier(LightningModule):
         """The DataModule or the loader that the Trainer's present call was given."""
         return adapt(given_data(self.trainer), self.card)
 
-    def forward(self, images: Tensor) -> Tensor:
-        """`[batch, classes]` logits for `[batch, 3, size, size]` images, uint8 or floats from 0 to 1."""
-        return self.network(images)[0]
+    def forward(self, images: Tensor, traits: Tensor | None = None) -> Tensor:
+        """`[batch, classes]` logits for `[batch, 3, size, size]` images, uint8 or floats from 0 to 1.
+
+        Only a frozen network reads `traits`, the leaves' measurements in a batch's `squares`.
+        """
+        if isinstance(self.network, LinearNetwork):
+            return self.network(images)[0]
+        return self.network(images, traits)[0]
 
     # Building
 
@@ -431,7 +441,20 @@ class LeafClassifier(LightningModule):
             self.calibrate(evaluation)
         self.record(evaluation.loggable(stage))
 
+    def on_predict_start(self) -> None:
+        self._scorer = Scorer(self.network)
+
+    def on_predict_end(self) -> None:
+        self._scorer = None
+
     def predict_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> Tensor:
         """`[batch, classes]` logits, in the order of `taxonomy.classes`. `Identifier` gives names and verdicts."""
+        if isinstance(batch, Batch) and batch.squares and self._scorer:  # A photo's leaves are pooled.
+            images, traits, counts = batch.squares
+            traits = traits.float()  # A true half precision converts the whole batch.
+            leaves = weigh(
+                self._card, self._scorer(images.to(self.device), traits.to(self.device)), traits.cpu().numpy()
+            )
+            return torch.tensor(leaves.pooled(counts).logits, dtype=torch.float32, device=self.device)
         with exact_float32(self.device):
             return self(batch if isinstance(batch, Tensor) else batch[0]).float()
