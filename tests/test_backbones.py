@@ -245,7 +245,7 @@ def test_images_that_the_earlier_run_trained_on_are_not_scored(leaves, pel_run, 
 
 def test_a_fine_tuned_run_becomes_a_frozen_identifier(leaves, pel_run):
     command = "fit --config quick.yaml", TINY_FROZEN, "--model.frozen.extra_backbones [] --model.weights", pel_run
-    run(*command, "--run_dir run --data.root", leaves)
+    run(*command, "--model.frozen.bf16 false --run_dir run --data.root", leaves)
     assert_close(body_of("run").state_dict(), body_of(pel_run).state_dict(), rtol=0, atol=0)
     results = results_of("run")
     assert results["cross_validation"]["optimistic"] and "54 of these training" in str(results["calibration"]["notes"])

@@ -10,6 +10,7 @@ import torch
 from conftest import QUIET, TINY, in_new_process, run, state_of
 from lightning.pytorch import Trainer
 from PIL import Image
+from test_reports import offline_records
 from torch.testing import assert_close
 from torchvision.transforms import v2
 
@@ -187,3 +188,13 @@ def test_a_network_that_timm_does_not_know_gets_layers_too():
     groups = layer_groups(list(body.parameters()), body, 0.5)
     scale = {weight: group["lr_scale"] for group in groups for weight in group["params"]}
     assert [scale[body[depth].weight] for depth in (0, 6, 17)] == [0.25, 0.5, 1]
+
+
+def test_repeat_groups_its_wandb_runs(leaves):
+    run(
+        "repeat --config finetune.yaml --config wandb.yaml",
+        TINY,
+        "--trainer.max_steps 1 --seeds 0 --run_dir trial --data.root",
+        leaves,
+    )
+    assert {record.run.run_group for record in offline_records("trial") if record.HasField("run")} == {"trial"}
