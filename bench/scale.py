@@ -134,7 +134,7 @@ def time_prototypes():
     from leafnet.data.splits import make_folds
     from leafnet.fewshot.search import PrototypeSearch
 
-    widths = [192, 384, 384, 384, 768, 768, 768, 133, 123]  # quick.yaml's blocks
+    widths = [192, 384, 384, 384, 768, 768, 768, 133, 102, 123]  # quick.yaml's blocks
     labels, started = np.arange(250_000) % 10_000, time.perf_counter()
     folds, _ = make_folds(labels, [""] * len(labels), list(map(str, range(len(labels)))), 3, 0)
     search = PrototypeSearch(10_000, widths, [1], labels, folds)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leafnet.errors import listing
-from leafnet.leaves.traits import FRAMING, GROUND_COLOUR, IS_LEAF, LEAF_COLOUR
+from leafnet.leaves.traits import FRAMING, GROUND_COLOUR, IS_LEAF, LEAF_COLOUR, mostly_leaves
 
 
 class Cue(NamedTuple):
@@ -49,7 +49,7 @@ class SetUp:
     @classmethod
     def of(cls, traits: np.ndarray, labels: np.ndarray) -> "SetUp | None":
         """None unless leaves were found in most of the photos, of two classes or more."""
-        if not traits.size or traits[:, IS_LEAF].mean() < 0.5:
+        if not mostly_leaves(traits):
             return None
         rows = np.flatnonzero(traits[:, IS_LEAF.start])
         rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), MOST_KEPT)).astype(int)]

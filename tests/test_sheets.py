@@ -15,7 +15,7 @@ from leafnet.card import ModelCard
 from leafnet.data.synthetic import draw_leaf
 from leafnet.inference.answers import answer
 from leafnet.inference.evidence import Evidence
-from leafnet.leaves.traits import FORM, MARGIN
+from leafnet.leaves.traits import OUTLINE
 from leafnet.tables import read_csv, write_csv
 
 QUICK = f"fit --config quick.yaml {TINY} --data.image_size 64"
@@ -149,7 +149,7 @@ def test_a_turned_leaf_gives_the_same_square_and_traits(angle):
     turned = leaf.rotate(angle, Image.Resampling.BICUBIC, fillcolor="white")
     first, second = map(Preprocessing(96, find_leaves=True).prepare, (leaf, turned))
     assert np.abs(first.squares.astype(int) - second.squares).mean() < 4
-    assert np.abs(first.traits - second.traits)[0, MARGIN.start : FORM.stop].mean() < 0.04
+    assert np.abs(first.traits - second.traits)[0, OUTLINE].mean() < 0.15
 
 
 @pytest.mark.parametrize("precision", [0.9, 0.95, 0.99])

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from leafnet.calibration import Calibration, calibrate
 from leafnet.data.loader import LeafDataset, Squares, evaluation_loader
@@ -16,7 +17,8 @@ from leafnet.errors import LeafnetError
 from leafnet.fewshot.cache import FeatureCache
 from leafnet.fewshot.extraction import Extractor, round_to_bf16
 from leafnet.fewshot.network import PrototypeNetwork
-from leafnet.fewshot.search import Choice, PrototypeSearch
+from leafnet.fewshot.search import STRONG_PRIOR, WEAK_PRIOR, Choice, PrototypeSearch
+from leafnet.leaves.traits import OUTLINE_PARTS, mostly_leaves
 from leafnet.nn.augment import relight
 from leafnet.nn.backbones import Backbone
 from leafnet.nn.devices import exact_float32
@@ -124,16 +126,19 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: L
     view_options = [count for count in (1, 2, 4, 8) if count <= views]
     if settings.answer_views:
         view_options = [min(settings.answer_views, views)]
-    search = PrototypeSearch(classes, network.widths, view_options, labels, folds)
+    has_leaves = network.leaf_pooling and mostly_leaves(traits)
+    unused = len(OUTLINE_PARTS) if network.leaf_pooling and not has_leaves else 0
+    widths = network.widths[: len(network.widths) - unused]
+    search = PrototypeSearch(classes, widths, view_options, labels, folds)
     _extract_features(network, dataset, views, settings.relighting, search)
-    choice = search.choose()
+    choice = search.choose(STRONG_PRIOR if has_leaves else WEAK_PRIOR)
 
     network.views = choice.views
-    network.block_weights.copy_(choice.weights)
-    for whitening, fitted in zip(network.whitenings, choice.whitenings, strict=True):
+    network.block_weights.copy_(pad(choice.weights, (0, unused)))
+    for whitening, fitted in zip(network.whitenings, choice.whitenings, strict=False):
         whitening.load_state_dict(fitted.state_dict())
     with exact_float32(dataset.device):
-        network.set_classes(choice.class_means, choice.class_counts)
+        network.set_classes(pad(choice.class_means, (0, network.width - sum(widths))), choice.class_counts)
 
     caveats = []
     if single_plant_classes:
@@ -142,6 +147,9 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: L
             "the cross-validated score and the confidences are optimistic. Add a second plant of each."
         )
     calibration = calibrate(choice.logits.numpy(), choice.similarity.numpy(), labels[choice.indices], caveats)
+    if calibration and not single_plant_classes:
+        # A fold's prototypes lack part of the plants, so the final model deserves more confidence than the folds'.
+        calibration.temperature *= _training_share(labels, folds) ** 0.5
     details = {
         "folds": len(np.unique(folds)),
         "optimistic": bool(single_plant_classes),
@@ -150,6 +158,14 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: L
         "chosen": {"views": choice.views, "shrinkage": choice.shrinkage, "block_weights": choice.weights.tolist()},
     }
     return FrozenFit(choice, photos[choice.indices], views, calibration, SetUp.of(traits, labels), details)
+
+
+def _training_share(labels: np.ndarray, folds: np.ndarray) -> float:
+    """The mean share of an image's class that lies outside its fold, where any does."""
+    in_fold = np.zeros((labels.max() + 1, folds.max() + 1))
+    np.add.at(in_fold, (labels, folds), 1)
+    shares = 1 - in_fold[labels, folds] / in_fold.sum(axis=1)[labels]
+    return float(shares[shares > 0].mean())
 
 
 def leaves_of(dataset: LeafDataset) -> tuple[np.ndarray, np.ndarray]:
@@ -200,8 +216,8 @@ def add_images(network: PrototypeNetwork, taxonomy: Taxonomy, dataset: LeafDatas
     labels = taxonomy.positions(dataset.taxonomy.classes[label] for label in dataset.index.labels)[
         leaves_of(dataset)[0]
     ]
-    counts = torch.nn.functional.pad(network.class_counts, (0, new_classes))
-    sums = torch.nn.functional.pad(network.class_means, (0, 0, 0, new_classes)) * counts[:, None]
+    counts = pad(network.class_counts, (0, new_classes))
+    sums = pad(network.class_means, (0, 0, 0, new_classes)) * counts[:, None]
     for squares, positions in own_squares(dataset, "Enrolling"):
         classes = torch.from_numpy(labels[positions]).to(dataset.device)
         sums.index_add_(0, classes, extract(squares.images, squares.traits, views).mean(dim=1))

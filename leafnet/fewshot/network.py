@@ -10,7 +10,7 @@ from torch.nn.functional import interpolate, normalize
 
 from leafnet.fewshot.pooling import Block, coverage_of, pool_leaf, pool_whole
 from leafnet.fewshot.whitening import Whitening
-from leafnet.leaves.traits import FORM, IS_LEAF, MARGIN, TRAIT_COUNT
+from leafnet.leaves.traits import CURVATURE, IS_LEAF, OUTLINE, OUTLINE_PARTS, TRAIT_COUNT
 from leafnet.nn.backbones import Backbone
 from leafnet.nn.prototypes import PrototypeBank
 
@@ -40,7 +40,7 @@ class PrototypeNetwork(nn.Module):
         views: How many of the eight symmetries are averaged.
         widths: The blocks' widths. By default they are measured.
         class_tokens: Take a transformer's class token at four depths, instead of its patches and last class token.
-        leaf_pooling: Pool over the blade and the margin, and add two blocks that describe the outline.
+        leaf_pooling: Pool over the blade and the margin, and add three blocks that describe the outline.
         steady: For each block, whether it changes little with the camera. It comes with `widths`.
     """
 
@@ -77,7 +77,7 @@ class PrototypeNetwork(nn.Module):
         traits = self.traits_or_zeros(images, None)
         blocks = self.blocks(self.stages(images), coverage_of(traits))
         if self.leaf_pooling:
-            blocks += [Block(traits[:, MARGIN], steady=True), Block(traits[:, FORM], steady=False)]
+            blocks += [Block(traits[:, part], steady=part == CURVATURE) for part in OUTLINE_PARTS]
         steady = [block.steady for block in blocks] if self.leaf_pooling else None
         return [block.features.shape[1] for block in blocks], steady
 
@@ -126,15 +126,15 @@ class PrototypeNetwork(nn.Module):
         """Before a fit: have the mean of these squares' outlines stand in where a photo has none."""
         if self.leaf_pooling and traits[:, IS_LEAF].any():
             mean = traits.mean(axis=0, where=traits[:, IS_LEAF] > 0, dtype=np.float64)
-            for whitening, columns in zip(self.whitenings[-2:], (MARGIN, FORM), strict=True):
+            for whitening, columns in zip(self.whitenings[-len(OUTLINE_PARTS) :], OUTLINE_PARTS, strict=True):
                 whitening.centre.copy_(torch.from_numpy(mean[columns]))
 
     def with_outline(self, features: Tensor, traits: Tensor) -> Tensor:
         """Add the outline's blocks to `[batch, views, width]`. Without a leaf they are the centre: no evidence."""
         if not self.leaf_pooling:
             return features
-        centre = torch.cat([whitening.centre for whitening in self.whitenings[-2:]])
-        outline = torch.where(traits[:, IS_LEAF] > 0, traits[:, MARGIN.start : FORM.stop], centre)
+        centre = torch.cat([whitening.centre for whitening in self.whitenings[-len(OUTLINE_PARTS) :]])
+        outline = torch.where(traits[:, IS_LEAF] > 0, traits[:, OUTLINE], centre)
         return torch.cat([features, outline[:, None].expand(-1, features.shape[1], -1)], dim=2)
 
     def pooled(self, images: Tensor, traits: Tensor | None = None, views: int | None = None) -> Tensor:

@@ -19,10 +19,12 @@ from leafnet import distributed
 from leafnet.fewshot.whitening import ClassSums, Whitening
 from leafnet.progress import progress
 
-SHRINKAGES = [0.3, 0.03, 3.0]
+SHRINKAGES = [0.1, 0.01, 1.0]
 MAX_SAMPLE, MAX_SCORES = 4000, 6_000_000
 USUAL_SCALE = 25.0
-EVEN_SHARES_PRIOR = 8.0
+# How many images' worth of belief there is in even block weights. On whole photos some blocks are useless. On cut-out
+# leaves all are of use, and weights that fit a few plants closely were worse on the next.
+WEAK_PRIOR, STRONG_PRIOR = 8.0, 150.0
 
 
 @dataclass
@@ -45,7 +47,7 @@ class PrototypeSearch:
 
     Args:
         classes: The number of classes.
-        widths: The width of each block.
+        widths: The width of each block. Any features beyond them are left out.
         view_options: The numbers of views to try.
         labels: The class of each image that will be added.
         folds: The fold of each.
@@ -72,7 +74,7 @@ class PrototypeSearch:
 
     def add(self, pooled: Tensor, indices: list[int]) -> None:
         """Take `[images, views, width]` features of the images at `indices`."""
-        self.waiting.append((pooled.cpu(), torch.tensor(indices, dtype=torch.long)))
+        self.waiting.append((pooled[..., : sum(self.widths)].cpu(), torch.tensor(indices, dtype=torch.long)))
         if sum(len(rows) for _, rows in self.waiting) >= 512:  # Large products are far cheaper for each image.
             self._flush()
 
@@ -80,7 +82,9 @@ class PrototypeSearch:
         """Take `[images, width]` changes in those images' features that say nothing of their classes."""
         folds = self.folds[indices]
         for by_block in self.sums:
-            for block, by_fold in zip(changes.cpu().split(self.widths, dim=1), by_block, strict=True):
+            for block, by_fold in zip(
+                changes[:, : sum(self.widths)].cpu().split(self.widths, dim=1), by_block, strict=True
+            ):
                 for fold, sums in enumerate(by_fold):
                     sums.add_noise(block[folds == fold])
 
@@ -98,7 +102,7 @@ class PrototypeSearch:
                 for fold, sums in enumerate(by_fold):
                     sums.add(block[folds == fold], labels[folds == fold])
 
-    def choose(self) -> Choice:
+    def choose(self, prior: float = WEAK_PRIOR) -> Choice:
         self._flush()
         distributed.sum_across_processes(self.sample)
         for sums in itertools.chain.from_iterable(itertools.chain.from_iterable(self.sums)):
@@ -106,11 +110,11 @@ class PrototypeSearch:
                 distributed.sum_across_processes(part)
         labels, folds = self.labels[self.indices], self.folds[self.indices]
 
-        # The defaults (every view, shrinkage 0.3) come first, and give way to a gain of half a standard error.
+        # The defaults (every view, shrinkage 0.1) come first, and give way to a gain of half a standard error.
         best = None
         for option in progress(range(len(self.view_options))[::-1], "Cross-validating", unit="setting"):
             for shrinkage, cosines in zip(SHRINKAGES, self._held_out_cosines(option), strict=True):
-                weights = fit_weights(cosines, labels)
+                weights = fit_weights(cosines, labels, prior)
                 losses = cross_entropy(cosines @ weights, labels, reduction="none")
                 if best is None or _is_clearly_lower(losses, best[0]):
                     best = losses, option, shrinkage, weights, cosines
@@ -120,7 +124,7 @@ class PrototypeSearch:
         # Each fold is scored with weights from the others, so that the score does not flatter the weights.
         similarity = torch.zeros(cosines.shape[:2])
         for fold in folds.unique():
-            others = fit_weights(cosines[folds != fold], labels[folds != fold])
+            others = fit_weights(cosines[folds != fold], labels[folds != fold], prior)
             similarity[folds == fold] = cosines[folds == fold] @ others / others.sum()
         totals = [reduce(add, by_fold) for by_fold in self.sums[option]]
         return Choice(
@@ -153,7 +157,7 @@ def _is_clearly_lower(losses: Tensor, incumbent: Tensor) -> bool:
     return len(gain) >= 20 and bool(gain.mean() > gain.std() / math.sqrt(len(gain)) / 2)
 
 
-def fit_weights(cosines: Tensor, labels: Tensor) -> Tensor:
+def fit_weights(cosines: Tensor, labels: Tensor, strength: float) -> Tensor:
     """Positive `[blocks]` weights of greatest likelihood for `logits = cosines @ weights`.
 
     A prior holds their sum near the usual, and their shares near even, so that a few images cannot pull them far. It is
@@ -173,7 +177,7 @@ def fit_weights(cosines: Tensor, labels: Tensor) -> Tensor:
             unevenness = (shares.exp() * (shares + math.log(blocks))).sum()
             scale = logs.logsumexp(dim=0) - math.log(USUAL_SCALE)
             # The last term keeps the logs finite.
-            prior = EVEN_SHARES_PRIOR * unevenness + scale.square() / 2 + (logs - logs.mean()).square().sum() / 50
+            prior = strength * unevenness + scale.square() / 2 + (logs - logs.mean()).square().sum() / 50
             value = cross_entropy(cosines @ logs.exp(), labels) + prior / len(labels)
             value.backward()
             return value

@@ -3,7 +3,14 @@
 import cv2
 import numpy as np
 
-from leafnet.leaves.shape import FORM_WIDTH, MARGIN_WIDTH, form_descriptor, margin_descriptor
+from leafnet.leaves.shape import (
+    CURVATURE_WIDTH,
+    FORM_WIDTH,
+    TEETH_WIDTH,
+    curvature_descriptor,
+    form_descriptor,
+    teeth_descriptor,
+)
 from leafnet.leaves.square import Cut
 
 COVERAGE_SIDE = 28
@@ -11,10 +18,17 @@ COVERAGE_SIDE = 28
 IS_LEAF = slice(0, 1)  # 0 for a photo that is used whole, whose other traits are 0 too.
 GROUND_COLOUR, LEAF_COLOUR = slice(1, 4), slice(4, 7)  # In CIELAB.
 FRAMING = slice(7, 9)  # The logarithms of the leaf's size in the picture and of the picture's proportions.
-MARGIN = slice(FRAMING.stop, FRAMING.stop + MARGIN_WIDTH)
-FORM = slice(MARGIN.stop, MARGIN.stop + FORM_WIDTH)
+CURVATURE = slice(FRAMING.stop, FRAMING.stop + CURVATURE_WIDTH)
+TEETH = slice(CURVATURE.stop, CURVATURE.stop + TEETH_WIDTH)
+FORM = slice(TEETH.stop, TEETH.stop + FORM_WIDTH)
+OUTLINE_PARTS, OUTLINE = (CURVATURE, TEETH, FORM), slice(CURVATURE.start, FORM.stop)
 COVERAGE = slice(FORM.stop, FORM.stop + COVERAGE_SIDE**2)  # How much of each cell of the square is leaf, row by row.
 TRAIT_COUNT = COVERAGE.stop
+
+
+def mostly_leaves(traits: np.ndarray) -> bool:
+    """Whether at least half of `[squares, trait_count]` are of leaves that were cut out."""
+    return bool(traits.size and traits[:, IS_LEAF].mean() >= 0.5)
 
 
 def traits_of(cut: Cut | None) -> np.ndarray:
@@ -27,7 +41,8 @@ def traits_of(cut: Cut | None) -> np.ndarray:
     traits[GROUND_COLOUR], traits[LEAF_COLOUR] = cv2.cvtColor(colours, cv2.COLOR_RGB2Lab)[0]
     # Proportions count threefold, since a camera never changes them and a leaf's size varies by itself.
     traits[FRAMING] = np.log(cut.area_share) / 2, 3 * np.log(cut.proportions)
-    traits[MARGIN] = margin_descriptor(cut.points)
+    traits[CURVATURE] = curvature_descriptor(cut.points)
+    traits[TEETH] = teeth_descriptor(cut.points)
     traits[FORM] = form_descriptor(cut.points, cut.angle)
     traits[COVERAGE] = cv2.resize(cut.mask, (COVERAGE_SIDE, COVERAGE_SIDE), interpolation=cv2.INTER_AREA).ravel() / 255
     return traits

@@ -8,7 +8,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-
 LEAST_SCALE = 0.01  # A DenseNet has 60 layers, and the first of them would otherwise not learn at all.
 
 
