@@ -1,12 +1,11 @@
-# The most accurate, at about ten times quick.yaml's work: DINOv2-B joins in, and an answer averages more views
+# The most accurate, at about seven times quick.yaml's work: DINOv2-B joins in, and an answer averages two views
 model:
   backbone: convnext_tiny.fb_in22k
   frozen:
     extra_backbones: [vit_base_patch14_dinov2.lvd142m]
     leaf_pooling: true
-    views: 4
+    views: 2
     answer_views: 2
-    view_budget: 6000
     bf16: true
 data:
   init_args:

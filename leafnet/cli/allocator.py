@@ -1,6 +1,8 @@
-"""A process-wide setting, so it is made by the command line and never by the library."""
+"""Process-wide settings, so they are made by the command line and never by the library."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 
@@ -11,3 +13,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 1 << 30)
         mallopt(trim_threshold, (1 << 31) - 1)
+
+
+def collect_garbage_seldom() -> None:
+    """Importing torch and Lightning makes a million lasting objects. Searching them again and again takes seconds."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)

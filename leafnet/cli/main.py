@@ -4,7 +4,7 @@ import io
 import sys
 from importlib import import_module
 
-from leafnet.cli.allocator import keep_freed_memory
+from leafnet.cli.allocator import collect_garbage_seldom, keep_freed_memory
 from leafnet.errors import LeafnetError
 
 # name: (module, function, what it does)
@@ -52,6 +52,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 2
     module, function, _ = COMMANDS[arguments[0]]
     keep_freed_memory()
+    collect_garbage_seldom()
     try:
         return getattr(import_module(f"leafnet.cli.{module}"), function)(arguments[1:]) or 0
     except LeafnetError as error:

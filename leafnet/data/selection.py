@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence, Sized
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DistributedSampler
 
 from leafnet.card import ModelCard
@@ -38,10 +39,12 @@ def select_scored(
 def squares_of(batch: Any, rows: np.ndarray) -> Squares:
     """Every square of some of a batch's photos. Another loader's photos are one square each, with no traits."""
     if not isinstance(batch, Batch) or batch.squares is None:
-        return Squares(batch[0][rows], batch[0].new_zeros(len(rows), 0), np.ones(len(rows), int))
+        return Squares(batch[0][rows], torch.zeros(len(rows), 0), np.ones(len(rows), int))
     images, traits, counts = batch.squares
     kept = np.flatnonzero(np.repeat(np.isin(np.arange(len(counts)), rows), counts))
-    return Squares(images[kept].to(batch.images.device), traits[kept].to(batch.images.device), counts[rows])
+    return Squares(
+        images[kept].to(batch.images.device), traits[kept].to(batch.images.device, torch.float32), counts[rows]
+    )
 
 
 class Shard:
