@@ -261,7 +261,7 @@ def typed_cell(text: str) -> str | Decimal:
     return Decimal(text) if NUMBER.fullmatch(text) and len(text) <= 15 and str(Decimal(text)) == text else text
 
 
-def _columns_of(rows: Iterable[Row]) -> list[str]:
+def columns_of(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
@@ -277,14 +277,14 @@ def _csv_lines(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
 
 def csv_text(rows: Sequence[Row]) -> str:
     """Rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe, which `read_csv` takes off."""
-    return "".join(_csv_lines(_columns_of(rows), rows))
+    return "".join(_csv_lines(columns_of(rows), rows))
 
 
 def write_csv(path: Path, rows: Iterable[Row], columns: Sequence[str] | None = None) -> None:
     """Write `csv_text`. With `columns`, each row is written as it comes, and none is kept in memory."""
     if columns is None:
         rows = list(rows)
-        columns = _columns_of(rows)
+        columns = columns_of(rows)
     is_ascii = True
     with atomic_file(path) as file:
         for line in _csv_lines(columns, rows):
@@ -307,7 +307,7 @@ def write_workbook(file: IO[bytes], rows: Iterable[Row], columns: Sequence[str] 
 
     if columns is None:
         rows = list(rows)
-        columns = _columns_of(rows)
+        columns = columns_of(rows)
     book = Workbook(write_only=True)
     sheet = book.create_sheet("leafnet")
 

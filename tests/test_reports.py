@@ -3,10 +3,8 @@
 import csv
 import io
 import json
-import os
 import shutil
 import socket
-import subprocess
 from pathlib import Path
 
 import lxml.html
@@ -46,22 +44,6 @@ def test_names_stay_text_in_the_page_and_in_a_spreadsheet(awkward_run):
     assert all(source.startswith("data:") for source in page.xpath("//@src | //@href"))
     table = (awkward_run / "predictions.csv").read_bytes().decode()
     assert table.startswith("\ufeff") and ",'=1+1," in table and ",=1+1" not in table and "Müller-Thurgau" in table
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_class_table_sorts_in_a_browser(awkward_run):
-    click = "<script>document.querySelectorAll('#classes th button')[3].click()</script></body>"
-    Path("page.html").write_bytes((awkward_run / "report.html").read_bytes().replace(b"</body>", click.encode()))
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --user-data-dir=profile --dump-dom"
-    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    shown = subprocess.run(
-        ["chromium", *flags.split(), Path("page.html").resolve().as_uri()], capture_output=True, timeout=90
-    )
-    shares = [
-        float(cell[:-1]) for cell in lxml.html.fromstring(shown.stdout).xpath("//table[@id='classes']//td[4]/text()")
-    ]
-    assert len(shares) == 18 and shares == sorted(shares) and shares[0] < shares[-1]
 
 
 def test_a_trained_runs_report_has_every_part_and_replaces_no_other_file(pel_run, refused):

@@ -15,6 +15,8 @@ COMMANDS = {
     "validate": ("fitting", "validate", "score a run's validation images"),
     "test": ("fitting", "test", "score a model on its test images, or on other photos"),
     "predict": ("models", "predict", "name the plants in images, folders or tables"),
+    "verify": ("models", "verify", "check that each plant is what its tag says"),
+    "serve": ("serve", "serve", "name plants and check tags on a web page"),
     "leaves": ("leaves", "leaves", "find, crop and measure the leaves in photos"),
     "enroll": ("models", "enroll", "add classes or photos to a model without retraining"),
     "export": ("models", "export", "write a model as one ONNX file"),

@@ -1,4 +1,4 @@
-"""`leafnet predict`, `enroll` and `export`."""
+"""`leafnet predict`, `verify`, `enroll` and `export`."""
 
 import argparse
 import sys
@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from leafnet.cli.printing import printable, text_lines
-from leafnet.errors import LeafnetError, listing
+from leafnet.cli.printing import printable, text_lines, text_table
+from leafnet.errors import listing
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,14 +24,6 @@ def _parser(name: str, description: str, reads_tables: bool = True) -> argparse.
     return parser
 
 
-def _check_output(output: Path, inputs: list[str], holds_answers: bool = False) -> None:
-    from leafnet.inference.outputs import check_table_file
-
-    if any(Path(path).resolve() == output.resolve() for path in inputs):
-        raise LeafnetError(f"{output} is an input. Give another --output.")
-    check_table_file(output, holds_answers)
-
-
 def predict(arguments: list[str]) -> int:
     parser = _parser("predict", "Name the plant in each image. The exit status is 1 if any image could not be read.")
     parser.add_argument("paths", nargs="+", metavar="PATH", help="an image, a folder or a table")
@@ -43,6 +35,10 @@ def predict(arguments: list[str]) -> int:
     parser.add_argument(
         "--pool_by", help="one answer for the leaves of a plant: 'folder', 'all' or columns, such as cultivar,plant"
     )
+    parser.add_argument("--per_leaf", action="store_true", help="a row for each leaf, instead of each photo")
+    parser.add_argument(
+        "--precision", type=float, default=0.95, help="how often an `identified` answer must be right (default: 0.95)"
+    )
     parser.add_argument("--embeddings", type=Path, help="a .npy file for the features, a row for each image")
     parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
     options = parser.parse_intermixed_args(arguments)
@@ -50,25 +46,38 @@ def predict(arguments: list[str]) -> int:
     from leafnet.inference import outputs
     from leafnet.inference.identifier import Identifier
     from leafnet.inference.inputs import expand, read_taxa
+    from leafnet.inference.references import References
+    from leafnet.report.answers import check_output, is_page, write_answers_page
 
     if options.output:
-        _check_output(options.output, [*options.paths, *(options.only or [])], holds_answers=True)
+        check_output(options.output, [*options.paths, *(options.only or [])], holds_answers=True)
     if options.embeddings:
         outputs.check_embeddings_file(options.embeddings)
     identifier = Identifier(options.model, options.device)
     taxonomy = identifier.taxonomy
     only = options.only and [name for entry in options.only for name in read_taxa(entry, options.encoding)]
     pictures, notes = expand(options.paths, options.pool_by, options.path_column, options.encoding, taxonomy.ranks[-1:])
-    answers = identifier.predict(pictures, options.top_k, only, embeddings=options.embeddings is not None)
+    notes = [*identifier.notes, *notes]
+    answers = identifier.stream(
+        pictures,
+        options.top_k,
+        only,
+        embeddings=options.embeddings is not None,
+        per_leaf=options.per_leaf,
+        precision=options.precision,
+    )
     tally = _Tally()
     answered = outputs.with_pictures(pictures, map(tally.add, answers))
-    if options.output:
-        columns = outputs.answer_columns(taxonomy, options.top_k, any(each.pool for each in pictures), False)
-        outputs.write_answers(options.output, pictures, answered, columns)
-        print(f"{options.output}: {_counts(tally.verdicts)}")
-    else:
+    if not options.output:
         for line in text_lines(answer.to_brief_row() for _, answer in answered):
             print(line)
+    elif is_page(options.output):
+        write_answers_page(options.output, answered, References.open(options.model, identifier.engine), notes)
+    else:
+        columns = outputs.answer_columns(taxonomy, options.top_k, any(each.pool for each in pictures), options.per_leaf)
+        outputs.write_answers(options.output, pictures, answered, columns)
+    if options.output:
+        print(f"{options.output}: {', '.join(f'{count:,} {name}' for name, count in tally.verdicts.most_common())}")
     if options.embeddings:
         outputs.write_embeddings(options.embeddings, tally.embeddings)
 
@@ -76,7 +85,7 @@ def predict(arguments: list[str]) -> int:
         notes.append(f"These names in --only are not in the model: {listing(unknown)}.")
     if tally.verdicts["uncertain"] and identifier.card.calibration:
         notes.append(f"A short list is set to hold the truth {identifier.card.calibration.coverage:.0%} of the time.")
-    return _finish([*identifier.notes, *notes], tally.failed, len(pictures))
+    return _finish(notes, tally.failed, len(pictures))
 
 
 class _Tally:
@@ -95,8 +104,36 @@ class _Tally:
         return answer
 
 
-def _counts(counts: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
+def verify(arguments: list[str]) -> int:
+    parser = _parser(
+        "verify",
+        "Check that each plant is what its tag says, and list the worst first. The exit status is 1 if any image "
+        "could not be read.",
+    )
+    parser.add_argument("photos", metavar="TABLE|DIR", help="a table of photos and tags, or a folder for each tag")
+    parser.add_argument("--pool_by", help="what makes photos one plant: 'folder', or columns such as row,plant")
+    parser.add_argument("--claim_column", help="the table's column of tags; by default, its class column")
+    parser.add_argument("--output", type=Path, help="a .csv, .xlsx, .html or .json file for every plant")
+    parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
+    options = parser.parse_args(arguments)
+
+    from leafnet.audit.tags import verify
+    from leafnet.inference.verify import count_outcomes
+
+    notes: list[str] = []
+    checks = verify(**vars(options), on_note=notes.append)
+    if not options.output:
+        rows = [
+            {"plant": each.name, "tag": each.claim, "outcome": each.outcome, "best match": each.label}
+            for each in checks
+        ]
+        print(text_table(rows), end="\n\n")
+    counts = ", ".join(f"{outcome}: {count:,}" for outcome, count in count_outcomes(checks).items())
+    print(f"Checked {len(checks):,} {'plants' if options.pool_by else 'photos'} ({counts}).")
+    if options.output:
+        print(f"Saved in {options.output}.")
+    answers = [answer for check in checks for _, answer in check.photos]
+    return _finish(notes, [f"{each.path} ({each.error})" for each in answers if each.error], len(answers))
 
 
 def _finish(notes: list[str], failed: list[str], images: int) -> int:

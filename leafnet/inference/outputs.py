@@ -28,7 +28,7 @@ def with_pictures(pictures: Sequence[Picture], answers: Iterable[Answer]) -> Ite
     """Each answer with the picture that it is of. A picture's second leaf follows its first."""
     position = -1
     for answer in answers:
-        position += getattr(answer, "leaf", None) in (None, 1)
+        position += answer.leaf in (None, 1)
         yield pictures[position], answer
 
 
@@ -38,6 +38,7 @@ def answer_columns(taxonomy: Taxonomy, top_k: int, is_pooled: bool, per_leaf: bo
         lineage=dict.fromkeys(taxonomy.ranks, ("", 0.0)),
         top={"": [("", 0.0)] * min(top_k, len(taxonomy))},
         group="" if is_pooled else None,
+        leaf=1 if per_leaf else None,
     )
     return list(example.to_row())
 

@@ -8,8 +8,20 @@ import jinja2
 
 from leafnet.files import check_overwrite, write_text
 from leafnet.report.pictures import data_url
+from leafnet.tables import columns_of
 
 MARK = '<meta name="generator" content="leafnet">'
+
+
+def chance(probability: float | None) -> str:
+    """A probability as a percentage that never rounds to certainty.
+
+    >>> chance(0.9991), chance(0.42), chance(0.001)
+    ('over 99%', '42%', 'under 1%')
+    """
+    if probability is None:
+        return ""
+    return "over 99%" if probability > 0.99 else "under 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
 @cache
@@ -22,6 +34,8 @@ def templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     pages.filters["percent"] = lambda share: "" if share is None else f"{share:.1%}"
+    pages.filters["chance"] = chance
+    pages.filters["columns"] = columns_of
     pages.filters["url"] = lambda picture: None if picture is None else data_url(picture)
     return pages
 

@@ -1,0 +1,216 @@
+"""Answers and tag checks for the eye: each photo with its outlines, beside reference leaves of the candidates."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from leafnet import images
+from leafnet.errors import LeafnetError
+from leafnet.files import check_overwrite
+from leafnet.inference.answers import Answer
+from leafnet.inference.inputs import Picture
+from leafnet.inference.outputs import carried_cells, carried_names, check_table_file
+from leafnet.inference.references import SIDE, References, to_jpeg
+from leafnet.inference.verify import TagCheck, count_outcomes
+from leafnet.report.page import MARK, write_page
+
+PHOTO_SIDE = 480
+# A page with more would be slow to open. Its table still has every row.
+MOST_CARDS, MOST_PHOTOS, MOST_LEAVES, MOST_CANDIDATES = 100, 6, 3, 3
+OUTLINE_POINTS = 200
+
+
+@dataclass
+class Photo:
+    """`picture` and `leaves` are JPEGs. `outlines` are lists of x, y, as fractions of the picture."""
+
+    name: str
+    picture: bytes | None = None
+    outlines: list[list[list[float]]] = field(default_factory=list)
+    leaves: list[bytes] = field(default_factory=list)
+
+
+@dataclass
+class Candidate:
+    name: str
+    probability: float | None
+    references: list[bytes]
+    role: str = ""
+
+
+@dataclass
+class Card:
+    """All that a page shows of one plant or photo. `status` is its verdict, or its outcome."""
+
+    name: str
+    status: str
+    headline: str
+    detail: str
+    notes: list[str]
+    photos: list[Photo]
+    candidates: list[Candidate]
+
+    @property
+    def leaves(self) -> list[bytes]:
+        """Close views of a few leaves, from different photos where there are several."""
+        by_turn = sorted((turn, place) for place, each in enumerate(self.photos) for turn in range(len(each.leaves)))
+        return [self.photos[place].leaves[turn] for turn, place in by_turn[:MOST_LEAVES]]
+
+
+def is_page(output: Path) -> bool:
+    return output.suffix.lower() in (".html", ".htm")
+
+
+def check_output(output: Path, inputs: Iterable[str | os.PathLike[str]], holds_answers: bool = False) -> None:
+    """Refuse, before any work, a table or page that cannot be written or that would replace someone's file."""
+    if any(Path(path).expanduser().resolve() == output.resolve() for path in inputs):
+        raise LeafnetError(f"{output} is an input. Give another --output.")
+    if is_page(output):
+        check_overwrite(output, MARK.encode())
+    else:
+        check_table_file(output, holds_answers)
+
+
+def show_photo(name: str, source: images.ImageSource, outlines: Sequence[np.ndarray]) -> Photo:
+    """A small copy of a photo, and close views of its first leaves. An unreadable photo has no picture."""
+    try:
+        picture = images.Picture(source, PHOTO_SIDE)
+        small = Image.fromarray(picture.pixels(PHOTO_SIDE / max(picture.size)))
+        small.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
+        leaves = [_close_view(picture, outline) for outline in outlines[:MOST_LEAVES]]
+    except images.UnreadableImage:
+        return Photo(name)
+    thinned = [outline[:: 1 + len(outline) // OUTLINE_POINTS].astype(float).round(4).tolist() for outline in outlines]
+    return Photo(name, to_jpeg(np.asarray(small)), thinned, leaves)
+
+
+def _close_view(picture: images.Picture, outline: np.ndarray) -> bytes:
+    low, high = outline.min(axis=0) * picture.size, outline.max(axis=0) * picture.size
+    side = max(float((high - low).max()), 1.0)
+    left, top, right, bottom = np.concatenate([low - 0.06 * side, high + 0.06 * side]).tolist()
+    return to_jpeg(images.load_square(picture.pixels(SIDE / side, (left, top, right, bottom)), SIDE, "pad"))
+
+
+def _photos(answered: Sequence[tuple[Picture, Answer]]) -> list[Photo]:
+    readable = [(picture, answer) for picture, answer in answered if not answer.error]
+    return [show_photo(picture.name, picture.source, answer.outlines) for picture, answer in readable[:MOST_PHOTOS]]
+
+
+def _notes(answered: Sequence[tuple[Picture, Answer]]) -> list[str]:
+    notes = []
+    for picture, answer in answered:
+        if answer.error:
+            notes.append(f"{picture.name} could not be read: {answer.error}.")
+        elif answer.photo_note:
+            prefix = f"{picture.name}: " if len(answered) > 1 else "About this photo: "
+            notes.append(f"{prefix}{answer.photo_note.rstrip('.')}.")
+    return notes
+
+
+def in_words(answer: Answer) -> tuple[str, str]:
+    """An answer as a headline, and a sentence on what to do next."""
+    if answer.verdict == "error":
+        return "This file could not be read.", "Choose a photo, such as a JPEG or PNG file."
+    if answer.label is None:
+        return "No leaf was found.", "Lay the leaves apart on a plain sheet, and take the photo again."
+    if answer.verdict == "identified":
+        return f"This is {answer.label}.", ""
+    if answer.verdict == "unknown":
+        return (
+            "This is not like any plant that the model knows.",
+            "Keep a sample, and ask someone who knows the plants.",
+        )
+    names = answer.shortlist or [answer.label]
+    guess = " or ".join(names) if len(names) <= MOST_CANDIDATES else f"{names[0]}, but {len(names) - 1} others also fit"
+    return f"Not sure. It may be {guess}.", "Compare the leaves below, or photograph more leaves of the same plant."
+
+
+def answer_card(name: str, answered: Sequence[tuple[Picture, Answer]], references: References) -> Card:
+    """The card of one photo, or of the photos that were pooled into one answer."""
+    answers = [answer for _, answer in answered]
+    answer = min(answers, key=lambda each: (each.label is None, each.verdict == "error"))
+    best = next(reversed(answer.top.values()), [])[:MOST_CANDIDATES]
+    candidates = [
+        Candidate(name, probability, references.of(name))
+        for name, probability in best
+        if name == answer.label or name in answer.shortlist or answer.verdict != "identified"
+    ]
+    return Card(name, answer.verdict, *in_words(answer), _notes(answered), _photos(answered), candidates)
+
+
+def check_card(check: TagCheck, references: References) -> Card:
+    """The card of a tag check: the plant, then the class on its tag, then the better match."""
+    headline = {
+        "agrees": f"The leaves agree with the tag {check.claim}.",
+        "contradicts": f"The leaves contradict the tag {check.claim}.",
+        "cannot tell": f"The leaves cannot tell whether the tag {check.claim} is right.",
+        "not in model": "This tag cannot be checked.",
+        "error": f"The tag {check.claim} could not be checked.",
+    }[check.outcome]
+    candidates = []
+    if claimed := check.claimed_class:
+        candidates.append(Candidate(claimed, check.claim_probability, references.of(claimed), "On the tag"))
+    if check.label and check.label != claimed:
+        candidates.append(Candidate(check.label, check.confidence, references.of(check.label), "Best match"))
+    return Card(
+        check.name, check.outcome, headline, check.reason, _notes(check.photos), _photos(check.photos), candidates
+    )
+
+
+def write_answers_page(
+    output: Path, answered: Iterable[tuple[Picture, Answer]], references: References, notes: Sequence[str]
+) -> None:
+    """A table of every answer, and cards of the first plants or photos."""
+    rows, shown = [], dict[object, list[tuple[Picture, Answer]]]()
+    for number, (picture, answer) in enumerate(answered):
+        confidence = "" if answer.label is None else f"{answer.confidence:.1%}"
+        row = {"photo": answer.path, "verdict": answer.verdict, "best name": answer.label or ""}
+        row |= {"confidence": confidence, "note": answer.error or answer.photo_note}
+        rows.append({**row, **carried_cells(picture.cells, carried_names(dict(picture.cells), row))})
+        key = picture.pool.key if picture.pool and answer.leaf is None else number
+        if key in shown or len(shown) < MOST_CARDS:
+            shown.setdefault(key, []).append((picture, answer))
+    cards = [answer_card(_title(*members[0]), members, references) for members in shown.values()]
+    counts = dict(Counter(row["verdict"] for row in rows).most_common())
+    is_cut = sum(map(len, shown.values())) < len(rows)
+    write_page(
+        "answers.html", output, title="Answers", counts=counts, rows=rows, cards=cards, is_cut=is_cut, notes=notes
+    )
+
+
+def _title(picture: Picture, answer: Answer) -> str:
+    if answer.leaf is not None:
+        return f"{picture.name}, leaf {answer.leaf}"
+    return picture.pool.name if picture.pool else picture.name
+
+
+def write_checks_page(
+    output: Path, source: str, checks: Sequence[TagCheck], references: References, notes: Sequence[str]
+) -> None:
+    """Cards of the doubtful plants, the worst first, and a table of every plant."""
+    doubtful = [check for check in checks if check.outcome != "agrees"]
+    rows = []
+    for check in checks:
+        row = {
+            "plant": check.name,
+            "outcome": check.outcome,
+            "on the tag": check.claim,
+            "best match": check.label or "",
+        }
+        own = check.columns
+        rows.append({**row, **carried_cells(own.items(), carried_names(own, row))})
+    write_page(
+        "answers.html",
+        output,
+        title=f"Tag checks of {source}",
+        counts=count_outcomes(checks),
+        rows=rows,
+        cards=[check_card(check, references) for check in doubtful[:MOST_CARDS]],
+        is_cut=len(doubtful) > MOST_CARDS,
+        notes=["Leaves can suggest that a tag is wrong, but do not prove it. Look at the plant first.", *notes],
+    )

@@ -1,0 +1,1 @@
+"""The web page of `leafnet serve`. It needs the `serve` extra."""
