@@ -61,7 +61,7 @@ def tree(dendrogram: Mapping[str, Any]) -> dict[str, Any]:
     """scipy's dendrogram on its side, root at the left, with a leaf every 15 pixels."""
     deepest = max(np.max(dendrogram["dcoord"]), 1e-9)
     links = [
-        [(round(480 - 470 * depth / deepest, 1), round(1.5 * along, 1)) for along, depth in zip(*link, strict=True)]
+        [(round(220 - 210 * depth / deepest, 1), round(1.5 * along, 1)) for along, depth in zip(*link, strict=True)]
         for link in zip(dendrogram["icoord"], dendrogram["dcoord"], strict=True)
     ]
     return {"links": links, "leaves": dendrogram["ivl"], "height": 15 * len(dendrogram["ivl"])}
