@@ -52,7 +52,7 @@ def model(tmp_path_factory):
     ]
     (folder / "photos/labels.csv").write_text("\n".join(["path,label", *rows]), encoding="utf-8")
     run("fit", folder / "photos", TINY_FROZEN, "--run_dir", folder / "vines")
-    # shutil.rmtree(folder / "photos")
+    shutil.rmtree(folder / "photos")
     return folder / "vines"
 
 

@@ -1,0 +1,140 @@
+"""Checking tags, and finding synonyms and off-types."""
+
+import shutil
+from pathlib import Path
+
+import lxml.html
+import numpy as np
+import openpyxl
+import pytest
+from conftest import TINY_FROZEN, run
+from PIL import Image, ImageDraw
+
+from leafnet import Taxonomy
+from leafnet.audit.tags import verify
+from leafnet.inference.claims import read_claims
+from leafnet.tables import read_csv, write_csv
+
+KINDS = {
+    "Gamay": ((40, 130, 40), 60),
+    "Pinot noir": ((150, 40, 30), 80),
+    "Syrah": ((190, 170, 30), 100),
+    "Merlot": ((30, 70, 30), 120),
+    "Müller": ((120, 80, 30), 140),
+}
+
+
+def draw_leaf(file, name, seed):
+    """An oval whose colour and width are its class's, give or take a little."""
+    random, (colour, width) = np.random.default_rng(seed), KINDS[name]
+    sheet = Image.new("RGB", (300, 300), "white")
+    box = (80, 50, 80 + width + random.integers(6), 240 + random.integers(6))
+    ImageDraw.Draw(sheet).ellipse(box, tuple(colour + random.integers(-6, 7, 3)))
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(file)
+    return str(file)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Five classes of five photos."""
+    folder = tmp_path_factory.mktemp("verify")
+    for kind, name in enumerate(KINDS):
+        for number in range(5):
+            draw_leaf(folder / f"photos/{name}/{number}.png", name, 10 * kind + number)
+    run("fit", folder / "photos", TINY_FROZEN, "--run_dir", folder / "run")
+    return folder / "run"
+
+
+def orchard(plants):
+    """A table of three new leaves for each `(truth, tag)`."""
+    rows = [
+        {"Plant": f"0{plant}", "Photo": draw_leaf(f"new/{plant}-{leaf}.png", truth, 100 + 3 * plant + leaf)}
+        | {"Cultivar": tag, "Side": "NSS"[leaf]}
+        for plant, (truth, tag) in enumerate(plants)
+        for leaf in range(3)
+    ]
+    write_csv(Path("orchard.csv"), rows)
+    return Path("orchard.csv")
+
+
+def test_each_plant_gets_a_row_with_its_own_columns_and_the_worst_come_first(model, refused):
+    plants = [("Gamay", "GAMAY"), ("Syrah", "Syra"), ("Merlot", "Merlot"), ("Syrah", "pinot_noir"), ("Gamay", "")]
+    table = orchard([*plants, ("Gamay", "Gamay"), ("Gamay", "Gamay")])
+    for file in [*Path("new").glob("5-*"), Path("new/2-0.png")]:
+        file.write_text("words")
+    for file in Path("new").glob("6-*"):
+        Image.new("RGB", (300, 300), "white").save(file)
+    for output in ("checks.csv", "checks.csv", "checks.xlsx", "checks.html"):
+        assert "4 of 21 images could not be read" in refused("verify", model, table, "--pool_by plant --output", output)
+
+    rows = read_csv(Path("checks.csv"))
+    assert [(row["Plant"], row["outcome"]) for row in rows[:5]] == [
+        *[("03", "contradicts"), ("06", "cannot tell"), ("01", "not in model"), ("04", "not in model"), ("05", "error")]
+    ]
+    assert {row["Plant"]: (row["outcome"], row["photos"]) for row in rows[5:]} == {
+        "00": ("agrees", "3"),
+        "02": ("agrees", "2"),
+    }
+    assert [rows[0][name] for name in ("claim", "Cultivar", "label", "Side")] == [*["pinot_noir"] * 2, "Syrah", "N | S"]
+    assert "Did you mean 'Syrah'" in rows[2]["reason"] and rows[2]["label"] == "Syrah" and "no tag" in rows[3]["reason"]
+    assert [row[0] for row in openpyxl.load_workbook("checks.xlsx").active.values][1:] == [row["Plant"] for row in rows]
+
+    cards = lxml.html.parse("checks.html").xpath("//article")
+    shown = [cards[0].xpath(f".//img[@alt='A reference leaf of {name}']") for name in ("Pinot noir", "Syrah")]
+    assert len(cards) == 5 and [len(pictures) for pictures in shown] == [3, 3]
+
+
+def test_five_classes_of_five_photos_decide_four_plants_in_five(model):
+    names = list(KINDS)
+    plants = [(name, names[(kind + step) % 5]) for kind, name in enumerate(names) for step in (0, 0, 1, 3)]
+    checks = verify(model, orchard(plants), pool_by="plant", on_note=print)
+    expected = {f"0{plant}": "agrees" if truth == tag else "contradicts" for plant, (truth, tag) in enumerate(plants)}
+    decided = [check for check in checks if check.outcome != "cannot tell"]
+    assert len(decided) >= 16 and all(check.outcome == expected[check.name] for check in decided)
+
+
+def test_each_tags_own_plant_1_is_a_plant_and_unpooled_photos_get_advice(model):
+    rows = [row | {"Plant": "1"} for row in read_csv(orchard([("Gamay", "Gamay"), ("Syrah", "Syrah")]))]
+    write_csv(Path("orchard.csv"), rows)
+    notes = []
+    checks = verify(model, "orchard.csv", pool_by="plant", on_note=notes.append)
+    assert [(check.outcome, len(check.photos)) for check in checks] == [("agrees", 3)] * 2
+    assert "different tags" in notes[-1]
+    assert len(verify(model, "orchard.csv", on_note=notes.append)) == 6 and "--pool_by 'Plant'" in notes[-1]
+
+
+def test_the_table_that_is_checked_is_never_the_output(model, refused):
+    orchard([("Gamay", "Gamay")])
+    shutil.copy("orchard.csv", "labels.csv")
+    assert "is an input" in refused("verify", model, "orchard.csv --output orchard.csv")
+    assert "Give another --output" in refused("verify", model, ". --output labels.csv")
+    assert "no column 'sort'" in refused("verify", model, "orchard.csv --claim_column sort")
+
+
+@pytest.mark.parametrize(
+    ("files", "claims"),
+    [
+        (["Gamay/a", "Other/b", "c"], ["", "Gamay", "Other"]),
+        (["red/Gamay/1/a", "red/Other/1/b"], ["Gamay", "Other"]),
+        (["test/Gamay/a", "train/Other/b"], ["Gamay", "Other"]),
+        (["Other/1/a"], ["Other"]),
+    ],
+)
+def test_a_folders_name_is_the_tag_at_any_depth(files, claims):
+    for file in files:
+        draw_leaf(f"photos/{file}.png", "Gamay", 0)
+    assert read_claims("photos", Taxonomy.flat(KINDS))[1] == claims
+
+
+@pytest.mark.parametrize(
+    ("cells", "claim"),
+    [
+        ({"species": "Vitis vinifera", "variety": "Gamay"}, "Gamay"),
+        ({"label": "Syrah", "verdict": "identified", "your_label": "Gamay"}, "Gamay"),
+        ({"genus": "Acer", "species": "mono"}, "Acer mono"),
+    ],
+)
+def test_the_tags_column_is_the_one_that_names_the_models_classes(cells, claim):
+    write_csv(Path("tags.csv"), [{"path": "a.png"} | cells])
+    assert read_claims("tags.csv", Taxonomy.flat([*KINDS, "Acer mono"]))[1] == [claim]
