@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NotRequired, Required, TypedDict, cast
 
-from leafnet.statistics import wilson_interval
+from leafnet.statistics import mistake_notes, wilson_interval
 
 # The parts of results.json that hold scores, with their titles.
 PARTS = {"cross_validation": "Cross-validated on the training images", "val": "Validation", "test": "Test"}
@@ -21,6 +21,9 @@ class Scores(TypedDict, total=False):
     ranks: list[str]
     rank_rule: str
     left_out: int  # Images that were not scored because the model was trained on them.
+    taxonomic_distance: float
+    mistake_severity: float
+    by_frequency: dict[str, dict[str, Any]]
     part_of: int  # Only where a limit cut the pass short: the number that should have been scored.
 
 
@@ -116,6 +119,34 @@ def accuracy_rows(scores: Mapping[str, Any]) -> list[dict[str, str]]:
     return rows
 
 
+def score_notes(results: Mapping[str, Any], part: str) -> list[str]:
+    """Sentences to go under one part's table: what it leaves out, and what it does not show."""
+    scores, notes = results[part], mistake_notes(results[part])
+    if scores.get("left_out"):
+        notes.append(f"Left out: {scores['left_out']:,} images that the model was trained on.")
+    if scores.get("unscorable"):
+        notes.append(f"Not scored: {scores['unscorable']:,} images whose class has no other to learn from.")
+    if scores.get("grouped") is False:
+        notes.append("Each image was taken as a separate plant. If some share one, name it with --data.group_by.")
+    return notes
+
+
+def sitting_note(results: Mapping[str, Any]) -> str:
+    """Whether a fit's score says anything of another day or camera. A test on other photos needs no such note."""
+    if "model" in results or not results.keys() & PARTS.keys():
+        return ""
+    if sittings := results.get("data", {}).get("sittings"):
+        return f"The photos come from {sittings:,} sittings. A cross-validated score is across those sittings."
+    return (
+        "Photos from one sitting cannot show how the model does with another camera, light or season, where it will "
+        "do worse. If you have two sittings, name their column with --data.sitting_by to measure that."
+    )
+
+
 def cautions(results: Mapping[str, Any]) -> list[str]:
     """Whatever a reader must know before she relies on the scores."""
-    return [*results.get("warnings", []), *results.get("calibration", {}).get("notes", [])]
+    return [
+        *filter(None, [sitting_note(results)]),
+        *results.get("warnings", []),
+        *results.get("calibration", {}).get("notes", []),
+    ]

@@ -21,6 +21,7 @@ it may also be a table or an archive.
                           best.yaml, or any that `leafnet recipes` lists
   --data.levels A,B       the nested folders or columns, such as genus,species
   --data.group_by NAME    the column or folder level that names the plant
+  --data.sitting_by NAME  the column that names the day or camera
   --data.test_share 0.2   keep this share of the photos back for a test
   --data.path_column NAME the table's column of file names
   --data.encoding cp1252  the table's text encoding

@@ -171,9 +171,10 @@ def enroll(arguments: list[str]) -> None:
 def export(arguments: list[str]) -> None:
     parser = _parser("export", "Write one ONNX file with names, preprocessing and calibration.", reads_tables=False)
     parser.add_argument("--output", required=True, help="the .onnx file")
+    parser.add_argument("--references", action="store_true", help="include a few of your leaves, for pages to show")
     options = parser.parse_args(arguments)
 
     from leafnet.inference.export import export
 
-    difference = export(options.model, options.output)
+    difference = export(options.model, options.output, options.references)
     print(f"Wrote {options.output}. Its scores are within {difference:.0e} of the checkpoint's.")

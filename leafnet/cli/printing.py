@@ -2,6 +2,9 @@
 
 import itertools
 import re
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +12,15 @@ from typing import Any
 def printable(cell: object) -> str:
     """Text as it is, except that a name cannot send control codes to the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], "" if cell is None else str(cell))
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """A sentence broken between words for a terminal. In a log file it stays on one line, to be searched for."""
+    if not sys.stdout.isatty():
+        return indent + printable(text)
+    width = min(shutil.get_terminal_size().columns - 1, 100)
+    lines = textwrap.wrap(printable(text), width - len(indent) - 2, break_long_words=False, break_on_hyphens=False)
+    return indent + f"\n{indent}  ".join(lines)
 
 
 def text_table(rows: Sequence[Mapping[str, Any]], indent: str = "") -> str:
@@ -35,7 +47,7 @@ def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def print_results(results: Mapping[str, Any]) -> None:
-    from leafnet.results import PARTS, accuracy_rows, verdict_rows
+    from leafnet.results import PARTS, accuracy_rows, score_notes, sitting_note, verdict_rows
 
     for part, title in PARTS.items():
         if (scores := results.get(part)) is None:
@@ -45,12 +57,8 @@ def print_results(results: Mapping[str, Any]) -> None:
             continue
         print(f"{title}, {scores['count']:,} images{' (optimistic)' if scores.get('optimistic') else ''}:")
         print(text_table(accuracy_rows(scores), indent="  "))
-        if scores.get("left_out"):
-            print(f"  Left out: {scores['left_out']:,} images that the model was trained on.")
-        if scores.get("unscorable"):
-            print(f"  Not scored: {scores['unscorable']:,} images whose class has no other to learn from.")
-        if scores.get("grouped") is False:
-            print("  Each image was taken as a separate plant. If some share one, name it with --data.group_by.")
+        for note in score_notes(results, part):
+            print(wrapped(note, indent="  "))
     if verdicts := results.get("verdicts"):
         print("How sure the answers were:", text_table(verdict_rows(verdicts), indent="  "), sep="\n")
     if not results.keys() & PARTS.keys():
@@ -59,7 +67,9 @@ def print_results(results: Mapping[str, Any]) -> None:
         print("The run's model is {file}: epoch {epoch}, which had the best {monitor}.".format(**selected))
     if best := results.get("best_test_epoch"):
         print(f"Best test epoch, optimistic and not the saved model: {best['accuracy']:.2%} in epoch {best['epoch']}")
+    if note := sitting_note(results):
+        print(wrapped(f"Note: {note}"))
     for warning in results.get("warnings", []):
-        print(f"Warning: {printable(warning)}")
+        print(wrapped(f"Warning: {warning}"))
     for note in results.get("calibration", {}).get("notes", []):
-        print(f"Note: {note}")
+        print(wrapped(f"Note: {note}"))

@@ -1,16 +1,20 @@
 """The report of a run, of a test of it, or of an enrolled model."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from leafnet.images import UnreadableImage
 from leafnet.report import charts
+from leafnet.report.answers import Photo, show_photo
 from leafnet.report.evidence import heat_map
 from leafnet.report.numbers import RunNumbers
 from leafnet.report.page import write_page
 from leafnet.report.pictures import thumbnail
 from leafnet.report.published import method_of
-from leafnet.results import PARTS, accuracy_rows, cautions
+from leafnet.results import PARTS, accuracy_rows, cautions, score_notes
 from leafnet.runs import RunFolder, flatten
+from leafnet.tables import read_csv
 
 
 def write_report(folder: RunFolder, output: Path | None = None) -> Path:
@@ -31,8 +35,11 @@ def write_report(folder: RunFolder, output: Path | None = None) -> Path:
         numbers=numbers,
         cautions=list(dict.fromkeys([*cautions(results), *numbers.card.trust_notes()])),
         accuracy={
-            title: accuracy_rows(results[part]) for part, title in PARTS.items() if "ranks" in results.get(part, {})
+            title: (accuracy_rows(results[part]), score_notes(results, part))
+            for part, title in PARTS.items()
+            if "ranks" in results.get(part, {})
         },
+        sheets=_sheets(numbers),
         picture=lambda path: thumbnail(numbers.file(path)),
         curves=_curves(numbers),
         heat_maps=_heat_maps(numbers),
@@ -41,6 +48,23 @@ def write_report(folder: RunFolder, output: Path | None = None) -> Path:
         class_map=charts.scatter(numbers.class_map(), taxonomy.classes, kinds),
         class_tree=charts.tree(numbers.class_tree()),
     )
+
+
+def _sheets(numbers: RunNumbers) -> list[Photo]:
+    """Photos from across the data, with the outlines of the leaves that are found in them."""
+    if not numbers.card.preprocessing.find_leaves:
+        return []
+    rows = read_csv(numbers.run.split) if numbers.run.split.exists() else numbers.predictions
+    photos = []
+    for row in _spaced(rows, 12):
+        if file := numbers.file(row["path"]):
+            with suppress(UnreadableImage):  # A report is still useful without its data.
+                photos.append(show_photo(row["path"], file, numbers.card.preprocessing.prepare(file).outlines))
+    return photos
+
+
+def _spaced(rows: list[dict[str, str]], count: int) -> list[dict[str, str]]:
+    return [rows[place] for place in sorted({step * len(rows) // count for step in range(count) if rows})]
 
 
 def _curves(numbers: RunNumbers) -> list[dict[str, Any]]:
@@ -63,9 +87,8 @@ def _reliability_chart(bins: list[dict[str, float]]) -> dict[str, Any]:
 def _heat_maps(numbers: RunNumbers) -> list[dict[str, Any]]:
     """Right answers from across the classes, then the worst mistakes."""
     right = [row for row in numbers.predictions if row["label"] == row["truth"]]
-    spaced = sorted({step * len(right) // 7 for step in range(7) if right})
     found = []
-    for row in [*(right[place] for place in spaced), *numbers.mistakes[:3]]:
+    for row in [*_spaced(right, 7), *numbers.mistakes[:3]]:
         (label,) = numbers.card.taxonomy.positions([row["label"]])
         pixels = heat_map(numbers.network, numbers.card.preprocessing, numbers.file(row["path"]), label)
         if pixels is not None:
