@@ -2,14 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, Literal, get_args
 
-from leafnet.inference.answers import Answer
+import numpy as np
+
+from leafnet.card import ModelCard
+from leafnet.images import UnreadableImage
+from leafnet.inference.answers import Answer, photo_note, probabilities
+from leafnet.inference.evidence import Evidence
 from leafnet.inference.claims import ClassFinder
-from leafnet.inference.identifier import Identifier
-from leafnet.inference.inputs import Picture, Pool
+from leafnet.inference.identifier import Identifier, Seen
+from leafnet.inference.inputs import Picture
 from leafnet.inference.outputs import carried_cells, carried_names
 from leafnet.taxonomy import loose_name
 
@@ -80,33 +85,57 @@ def _joined(texts: Iterable[str]) -> str:
 
 def check_tags(identifier: Identifier, pictures: Sequence[Picture], claims: Sequence[str]) -> list[TagCheck]:
     """A check for each plant, the worst first. Pictures of one pool and one tag are a plant; any other is its own."""
-    finder, classes = ClassFinder(identifier.taxonomy), identifier.taxonomy.classes
+    card, finder = identifier.card, ClassFinder(identifier.taxonomy)
     plants: dict[object, list[int]] = defaultdict(list)
     for row, (picture, claim) in enumerate(zip(pictures, claims, strict=True)):
         plants[(picture.pool.key, loose_name(claim)) if picture.pool else row].append(row)
-    ordered = [
-        pictures[row]._replace(pool=Pool((str(number),), ""))
-        for number, rows in enumerate(plants.values())
-        for row in rows
-    ]
-    answers = iter(identifier.stream(ordered, top_k=len(classes)))
+    seen = identifier.look([pictures[row] for rows in plants.values() for row in rows])
     checks = []
     for rows in plants.values():
-        photos = [(pictures[row], next(answers)) for row in rows]
+        photos, leaves = [], []
+        for row in rows:
+            answer, evidence = read_photo(card, pictures[row].name, next(seen))
+            photos.append((pictures[row], answer))
+            if evidence is not None:
+                leaves.append(evidence)
         claim = claims[rows[0]]
         label = finder.find(claim)
-        check = TagCheck(claim, "error", "No photo could be read.", photos=photos)
-        if good := [a for _, a in photos if not a.error]:
-            check.label, check.confidence = good[0].label, good[0].confidence
-            if label is None:
-                check.outcome, check.reason = "not in model", _why_not_in_model(claim, classes)
-            else:
-                check.claimed_class = classes[label]
-                p = check.claim_probability = dict(good[0].top[identifier.taxonomy.ranks[-1]])[classes[label]]
-                check.outcome = "agrees" if p > 0.5 else "contradicts" if p < 0.01 else "cannot tell"
-                check.reason = "The leaves are much more like something else than this."
-        checks.append(check)
+        if leaves:
+            check = judge(card, Evidence.joined(leaves).pooled(), claim, label)
+        elif all(answer.error for _, answer in photos):
+            check = TagCheck(claim, "error", "No photo could be read.")
+        elif label is None:
+            check = TagCheck(claim, "not in model", _why_not_in_model(claim, card.taxonomy.classes))
+        else:
+            check = TagCheck(claim, "cannot tell", "No leaf was found. Take the photo again on a plain sheet.")
+        checks.append(replace(check, photos=photos))
     return sorted(checks, key=lambda check: (OUTCOMES.index(check.outcome), check.claim_probability or 0))
+
+
+def read_photo(card: ModelCard, name: str, seen: Seen | UnreadableImage) -> tuple[Answer, Evidence | None]:
+    """What there is to say of a photo itself, and its leaves' evidence if it has any."""
+    if isinstance(seen, UnreadableImage):
+        return Answer(path=name, error=str(seen)), None
+    finding, evidence = seen.photo.finding, seen.evidence
+    note = photo_note(card, evidence, finding.leaves, finding.problems)
+    if card.setup and not finding.leaves:  # The model learnt cut-out leaves, and this photo was used whole.
+        evidence = evidence._replace(unlike=np.ones_like(evidence.unlike))
+    answer = Answer(path=name, leaves=finding.leaves, photo_note=note, outlines=seen.photo.outlines)
+    return answer, None if finding.is_empty else evidence
+
+
+def judge(card: ModelCard, plant: Evidence, claim: str, label: int | None) -> TagCheck:
+    """Test a tag, which names the class `label`, against one row of pooled evidence."""
+    classes = card.taxonomy.classes
+    chances = np.exp(probabilities(card, plant)[0])
+    best = int(chances.argmax())
+    found = TagCheck(claim, "cannot tell", "", classes[best], round(float(chances[best]), 6))
+    if label is None:
+        return replace(found, outcome="not in model", reason=_why_not_in_model(claim, classes))
+    found.claimed_class, found.claim_probability = classes[label], round(float(chances[label]), 6)
+    p = chances[label]
+    found.outcome = "agrees" if p > 0.5 else "contradicts" if p < 0.03 else "cannot tell"
+    return found
 
 
 def _why_not_in_model(claim: str, classes: Sequence[str]) -> str:
