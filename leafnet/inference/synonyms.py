@@ -3,6 +3,7 @@
 Both come from a run's cross-validation, in which each plant was scored by a model that had not seen it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,13 +91,14 @@ def synonyms(run: str | Path) -> Synonyms:
             f"{run} has no cross-validated scores. Fit the photos with `leafnet fit DIR`, and give that run: an "
             "earlier leafnet, a fine-tuned network and a run with one photo a class keep none."
         )
-    return find_synonyms(card_of(read_checkpoint(folder.model)["state_dict"]), folder.cross_validation_scores)
+    with np.load(folder.cross_validation_scores) as scores:
+        return find_synonyms(card_of(read_checkpoint(folder.model)["state_dict"]), scores)
 
 
-def find_synonyms(card: ModelCard, scores_file: Path) -> Synonyms:
-    with np.load(scores_file) as scores:
-        leaves = Evidence.of(scores["logits"], scores["similarity"])
-        leaf_labels, paths, groups = scores["labels"], scores["paths"].tolist(), scores["groups"].tolist()
+def find_synonyms(card: ModelCard, scores: Mapping[str, np.ndarray]) -> Synonyms:
+    """`scores` holds the arrays of cross_validation.npz, each with a row for every leaf."""
+    leaves = Evidence.of(scores["logits"], scores["similarity"])
+    leaf_labels, paths, groups = scores["labels"], scores["paths"].tolist(), scores["groups"].tolist()
     members: dict[tuple[int, str], list[int]] = {}
     for row, (label, path, group) in enumerate(zip(leaf_labels.tolist(), paths, groups, strict=True)):
         members.setdefault((label, group or path), []).append(row)

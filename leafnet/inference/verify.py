@@ -11,8 +11,8 @@ import numpy as np
 from leafnet.card import ModelCard
 from leafnet.images import UnreadableImage
 from leafnet.inference.answers import Answer, photo_note, probabilities
-from leafnet.inference.evidence import Evidence
 from leafnet.inference.claims import ClassFinder
+from leafnet.inference.evidence import Evidence
 from leafnet.inference.identifier import Identifier, Seen
 from leafnet.inference.inputs import Picture
 from leafnet.inference.outputs import carried_cells, carried_names
