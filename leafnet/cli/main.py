@@ -16,6 +16,7 @@ COMMANDS = {
     "test": ("fitting", "test", "score a model on its test images, or on other photos"),
     "predict": ("models", "predict", "name the plants in images, folders or tables"),
     "verify": ("models", "verify", "check that each plant is what its tag says"),
+    "synonyms": ("reports", "synonyms", "list the classes that cannot be told apart, and the odd plants"),
     "serve": ("serve", "serve", "name plants and check tags on a web page"),
     "leaves": ("leaves", "leaves", "find, crop and measure the leaves in photos"),
     "enroll": ("models", "enroll", "add classes or photos to a model without retraining"),

@@ -1,10 +1,11 @@
-"""`leafnet inspect`, `report`, `compare` and `recipes`."""
+"""`leafnet inspect`, `report`, `synonyms`, `compare` and `recipes`."""
 
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
-from leafnet.cli.printing import markdown_table, printable, text_table
+from leafnet.cli.printing import markdown_table, printable, text_table, wrapped
 from leafnet.errors import LeafnetError
 
 
@@ -31,6 +32,45 @@ def report(arguments: list[str]) -> None:
     from leafnet.runs import RunFolder
 
     print(f"Report: {write_report(RunFolder(options.run.expanduser()), options.output)}")
+
+
+def synonyms(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "leafnet synonyms",
+        description="List the pairs of classes that their leaves do not tell apart, and the training plants that do "
+        "not fit their own class. `leafnet report` shows both with pictures.",
+    )
+    parser.add_argument("run", help="a finished run of quick.yaml or best.yaml")
+    parser.add_argument("--output", type=Path, help="a .csv, .xlsx or .json file for the pairs")
+    parser.add_argument("--off_types", type=Path, help="a .csv, .xlsx or .json file for the plants")
+    options = parser.parse_args(arguments)
+
+    from leafnet.inference.outputs import check_table_file, write_table
+    from leafnet.inference.synonyms import CAUTION, SCALE, OffType, Pair, synonyms
+
+    if options.output and options.off_types and options.output.resolve() == options.off_types.resolve():
+        raise LeafnetError("--output and --off_types are two tables. Give each its own file.")
+    for option in ("output", "off_types"):
+        if file := getattr(options, option):
+            check_table_file(file, option=f"--{option}")
+    found = synonyms(options.run)
+    pairs, plants = [pair.to_row() for pair in found.pairs], [plant.to_row() for plant in found.off_types]
+    _print_some("The closest pairs of classes", pairs, ["first", "second", "finding", "separation", "note"])
+    print(wrapped(SCALE, indent="  "))
+    _print_some("Plants that do not fit their class", plants, ["plant", "label", "finding"])
+    for note in [*found.notes, CAUTION]:
+        print(wrapped(f"Note: {note}"))
+    for file, rows, columns in ((options.output, pairs, Pair.COLUMNS), (options.off_types, plants, OffType.COLUMNS)):
+        if file:
+            write_table(file, rows, columns)
+            print(f"Saved in {file}.")
+
+
+def _print_some(title: str, rows: list[dict[str, Any]], columns: list[str], most: int = 15) -> None:
+    shown = [{name: row[name] for name in columns if row[name] != ""} for row in rows[:most]]
+    print(f"{title}:", text_table(shown, indent="  ") if shown else "  None were found.", sep="\n")
+    if len(rows) > most:
+        print(f"  and {len(rows) - most:,} more")
 
 
 def compare(arguments: list[str]) -> None:

@@ -75,16 +75,16 @@ def write_answers(
     write_table(path, rows, [*columns, *names.values()])
 
 
-def check_table_file(path: Path, holds_answers: bool = False) -> None:
+def check_table_file(path: Path, holds_answers: bool = False, option: str = "--output") -> None:
     """Refuse, before any work, a file that `write_table` cannot write or must not replace."""
     if path.suffix.lower() not in TABLE_SUFFIXES:
-        raise LeafnetError(f"--output {path} should end in .csv, .xlsx, .html or .json.")
+        raise LeafnetError(f"{option} {path} should end in .csv, .xlsx or .json.")
     recognise = {".csv": _is_answers_csv, ".json": _is_answers_json}.get(path.suffix.lower())
 
     def is_earlier_output(file: Path) -> bool:
         return _is_as_written(file) or bool(holds_answers and recognise and recognise(file))
 
-    check_overwrite(path, is_earlier_output=is_earlier_output)
+    check_overwrite(path, is_earlier_output=is_earlier_output, option=option)
 
 
 def write_table(path: Path, rows: Iterable[Row], columns: Sequence[str]) -> None:

@@ -3,10 +3,11 @@
 Both come from a run's cross-validation, in which each plant was scored by a model that had not seen it.
 """
 
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,6 +22,11 @@ SAME, ALIKE = 2.0, 3.0
 LEAST_PAIRS, MOST_PAIRS = 10, 1000
 PRIOR_PLANTS = 8  # A pair's own spread rests on few plants, so that of all pairs counts as this many more.
 UNUSUAL = 3.5
+SCALE = (
+    "Separation is the distance between two classes, where 1 is the usual variation between plants of one class. "
+    f"Two names for one variety give about 0. Below {SAME:g} the leaves cannot tell them apart, and below {ALIKE:g} "
+    "they are alike."
+)
 CAUTION = (
     "Leaves can suggest that two names are one variety, or that a plant is not true to type. They do not prove it: "
     "clones and close relatives can have the same leaves, and one variety's leaves change with age, site and health. "
@@ -32,6 +38,8 @@ CAUTION = (
 class Pair:
     """Two classes. `separation` is the distance between them, in standard deviations between plants of one class."""
 
+    COLUMNS: ClassVar = ("first", "second", "finding", "separation", "first_plants", "second_plants", "note")
+
     first: str
     second: str
     separation: float
@@ -42,28 +50,36 @@ class Pair:
     def finding(self) -> str:
         return "cannot be told apart" if self.separation < SAME else "alike" if self.separation < ALIKE else "distinct"
 
+    @property
+    def note(self) -> str:
+        return "a class with one plant may seem too distinct" if min(self.first_plants, self.second_plants) < 2 else ""
+
     def to_row(self) -> dict[str, Any]:
-        note = "one plant stands for a whole class" if min(self.first_plants, self.second_plants) < 2 else ""
-        return {"first": self.first, "second": self.second, "finding": self.finding, **vars(self), "note": note}
+        return {name: getattr(self, name) for name in self.COLUMNS}
 
 
 @dataclass
 class OffType:
     """A plant that is more like the class `resembles` or, where that is empty, just unlike the rest of its class."""
 
+    COLUMNS: ClassVar = ("plant", "label", "finding", "resembles", "label_probability", "path")
+
     plant: str
     label: str
     resembles: str
-    probability: float
+    label_probability: float
     paths: list[str]
 
     @property
     def finding(self) -> str:
         return f"more like {self.resembles}" if self.resembles else f"unlike the other plants of {self.label}"
 
+    @property
+    def path(self) -> str:
+        return SEPARATOR.join(self.paths)
+
     def to_row(self) -> dict[str, Any]:
-        row = {"plant": self.plant, "label": self.label, "finding": self.finding, "resembles": self.resembles}
-        return row | {"label_probability": self.probability, "path": SEPARATOR.join(self.paths)}
+        return {name: getattr(self, name) for name in self.COLUMNS}
 
 
 @dataclass
@@ -91,8 +107,16 @@ def synonyms(run: str | Path) -> Synonyms:
             f"{run} has no cross-validated scores. Fit the photos with `leafnet fit DIR`, and give that run: an "
             "earlier leafnet, a fine-tuned network and a run with one photo a class keep none."
         )
-    with np.load(folder.cross_validation_scores) as scores:
-        return find_synonyms(card_of(read_checkpoint(folder.model)["state_dict"]), scores)
+    return read_synonyms(card_of(read_checkpoint(folder.model)["state_dict"]), folder)
+
+
+def read_synonyms(card: ModelCard, run: RunFolder) -> Synonyms:
+    try:
+        with np.load(run.cross_validation_scores) as file:
+            scores = dict(file)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise LeafnetError(f"{run.cross_validation_scores} is damaged. Copy it again, or fit a new run.") from error
+    return find_synonyms(card, scores)
 
 
 def find_synonyms(card: ModelCard, scores: Mapping[str, np.ndarray]) -> Synonyms:
@@ -131,7 +155,7 @@ def find_synonyms(card: ModelCard, scores: Mapping[str, np.ndarray]) -> Synonyms
             resembles = check.label if check.outcome == "contradicts" and check.label != classes[label] else ""
             photos = list(dict.fromkeys(paths[row] for row in rows))
             off_types.append(OffType(name, classes[label], resembles or "", check.claim_probability or 0.0, photos))
-    return Synonyms(pairs, sorted(off_types, key=lambda plant: plant.probability), notes)
+    return Synonyms(pairs, sorted(off_types, key=lambda plant: plant.label_probability), notes)
 
 
 def separations(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from leafnet.errors import LeafnetError
 from leafnet.files import check_overwrite
 from leafnet.inference.answers import Answer
 from leafnet.inference.inputs import Picture
-from leafnet.inference.outputs import carried_cells, carried_names, check_table_file
+from leafnet.inference.outputs import TABLE_SUFFIXES, carried_cells, carried_names, check_table_file
 from leafnet.inference.references import SIDE, References, to_jpeg
 from leafnet.inference.verify import TagCheck, count_outcomes
 from leafnet.report.page import MARK, write_page
@@ -72,8 +72,10 @@ def check_output(output: Path, inputs: Iterable[str | os.PathLike[str]], holds_a
         raise LeafnetError(f"{output} is an input. Give another --output.")
     if is_page(output):
         check_overwrite(output, MARK.encode())
-    else:
+    elif output.suffix.lower() in TABLE_SUFFIXES:
         check_table_file(output, holds_answers)
+    else:
+        raise LeafnetError(f"--output {output} should end in .csv, .xlsx, .html or .json.")
 
 
 def show_photo(name: str, source: images.ImageSource, outlines: Sequence[np.ndarray]) -> Photo:

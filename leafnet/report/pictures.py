@@ -7,6 +7,7 @@ import numpy as np
 
 from leafnet.images import UnreadableImage, load_square
 from leafnet.inference.references import SIDE, to_jpeg
+from leafnet.preprocessing import Preprocessing
 
 
 def data_url(picture: np.ndarray | bytes) -> str:
@@ -15,9 +16,16 @@ def data_url(picture: np.ndarray | bytes) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(contents).decode()
 
 
-def thumbnail(file: Path | None) -> np.ndarray | None:
-    """None where the image has gone: a report is still useful without its data."""
+def thumbnail(file: Path | None, preprocessing: Preprocessing | None = None) -> np.ndarray | None:
+    """The whole picture or, if `preprocessing` finds leaves, its first leaf as the network sees it.
+
+    None where the image has gone: a report is still useful without its data.
+    """
+    if file is None:
+        return None
     try:
-        return load_square(file, SIDE, "pad") if file else None
+        return load_square(
+            preprocessing.load(file) if preprocessing and preprocessing.find_leaves else file, SIDE, "pad"
+        )
     except UnreadableImage:
         return None
