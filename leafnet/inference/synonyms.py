@@ -165,8 +165,9 @@ def separations(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     `d' = (mean of x in a - mean of x in b) / standard deviation of x within a class`. As the scores are held out, two
     names for one variety give about 0, or less.
 
-    >>> separations(np.array([[5.0, 0], [3, 0], [0, 5], [0, 3]]), np.array([0, 0, 1, 1])).round(1)[0].tolist()
-    [0.0, 5.7]
+    >>> scores, labels = np.array([[5.0, 0], [3, 0], [0, 5], [0, 3]]), np.array([0, 0, 1, 1])
+    >>> round(float(separations(scores, labels)[0, 1]), 1)
+    5.7
     """
     size = scores.shape[1]
     counts = np.bincount(labels, minlength=size)

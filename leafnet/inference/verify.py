@@ -8,11 +8,12 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from leafnet.calibration import MIN_IMAGES
 from leafnet.card import ModelCard
 from leafnet.images import UnreadableImage
-from leafnet.inference.answers import Answer, photo_note, probabilities
+from leafnet.inference.answers import SHIFT_NOVELTY, Answer, photo_note, probabilities
 from leafnet.inference.claims import ClassFinder
-from leafnet.inference.evidence import Evidence
+from leafnet.inference.evidence import SHIFT_PER_CUE, Evidence
 from leafnet.inference.identifier import Identifier, Seen
 from leafnet.inference.inputs import Picture
 from leafnet.inference.outputs import carried_cells, carried_names
@@ -22,6 +23,9 @@ from leafnet.taxonomy import loose_name
 Outcome = Literal["contradicts", "cannot tell", "not in model", "error", "agrees"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 SEPARATOR = " | "
+AGREE_ODDS = 2.0
+CONTRADICT_BELOW = 0.03
+NEW_SETUP_FACTOR = 0.3
 
 
 @dataclass
@@ -133,9 +137,30 @@ def judge(card: ModelCard, plant: Evidence, claim: str, label: int | None) -> Ta
     if label is None:
         return replace(found, outcome="not in model", reason=_why_not_in_model(claim, classes))
     found.claimed_class, found.claim_probability = classes[label], round(float(chances[label]), 6)
-    p = chances[label]
-    found.outcome = "agrees" if p > 0.5 else "contradicts" if p < 0.03 else "cannot tell"
+    found.outcome, found.reason = _decide(card, plant, chances, label)
     return found
+
+
+def _decide(card: ModelCard, plant: Evidence, chances: np.ndarray, label: int) -> tuple[Outcome, str]:
+    classes, calibration, shift = card.taxonomy.classes, card.calibration, float(plant.shift[0])
+    if calibration is None:
+        return "cannot tell", f"The model has too few photos to judge a tag. Fit it on {MIN_IMAGES} or more."
+    rival = int(np.argmax(np.where(np.arange(len(classes)) == label, -1, chances)))
+    is_stranger = plant.novelty[0] - SHIFT_NOVELTY * shift > calibration.novelty_limit
+    if chances[label] >= AGREE_ODDS * chances[rival]:
+        if is_stranger:
+            return (
+                "cannot tell",
+                f"{classes[label]} is the best match, but a poor one. The plant may be new to the model.",
+            )
+        return "agrees", f"The leaves are more like {classes[label]} than any other class."
+    if chances[label] < CONTRADICT_BELOW * NEW_SETUP_FACTOR**shift and chances[rival] > chances[label]:
+        if is_stranger:
+            return "contradicts", f"The leaves are unlike {classes[label]}, and the plant may be new to the model."
+        return "contradicts", f"The leaves are much more like {classes[rival]}."
+    if shift >= SHIFT_PER_CUE / 2:
+        return "cannot tell", "The photos are unlike the training photos. Take them again as those were taken."
+    return "cannot tell", f"The leaves could be {classes[label]} or {classes[rival]}. Photograph more of them."
 
 
 def _why_not_in_model(claim: str, classes: Sequence[str]) -> str:
