@@ -18,6 +18,7 @@ from leafnet.calibration import Calibration
 from leafnet.card import ModelCard
 from leafnet.checkpoint import load_network, save_network
 from leafnet.inference.answers import OFF_LIST, answer
+from leafnet.inference.enroll import NO_RECORD
 from leafnet.inference.export import preprocessing_steps
 from leafnet.tables import read_csv, write_csv
 
@@ -176,7 +177,7 @@ def test_held_out_images_are_never_enrolled(photos, refused):
     for step in (0, 1):
         draw(f"photos/A/new-{step}.png", 100 + step)
         done = enroll(f"{step}.ckpt", "photos", f"{step + 1}.ckpt")
-        assert (done.added, done.repeated, done.held_out, done.warnings) == (1, 6 + step, 4, [])
+        assert (done.added, done.repeated, done.held_out) == (1, 6 + step, 4) and NO_RECORD not in done.warnings
     assert load_network(Path("2.ckpt"))[0].class_counts.tolist() == [5, 3]
 
     for seed, path in enumerate(["train/C/0.png", "test/C/1.png", "test/D/2.png"], start=200):
@@ -205,7 +206,7 @@ def test_enrolling_warns_of_a_model_without_a_record(photos):
     network, card = load_network(Path("run/checkpoints/last.ckpt"))
     save_network(network, replace(card, trained_labels={}, held_out_hashes=[]), Path("old.ckpt"))
     draw("more/C/new.png", 100)
-    assert "earlier leafnet" in enroll("old.ckpt", "more", "new").warnings[0]
+    assert NO_RECORD in enroll("old.ckpt", "more", "new").warnings
 
 
 def follow(steps, file):

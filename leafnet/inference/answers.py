@@ -15,7 +15,7 @@ from leafnet.setups import CUES
 Verdict = Literal["identified", "uncertain", "unknown", "error"]
 SHORTLIST_OF_ONE = 0.8  # Below this confidence, a short list also holds the runner-up.
 # In quite another set-up the temperature and the novelty limit are raised by these.
-SHIFT_TEMPERATURE, SHIFT_NOVELTY = 0.0, 0.3
+SHIFT_TEMPERATURE, SHIFT_NOVELTY = 0.8, 0.15
 EMPTY_NOVELTY = 1.0
 OFF_LIST = "more like a class that is not on the list"
 
