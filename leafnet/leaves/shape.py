@@ -8,7 +8,7 @@ import numpy as np
 
 POINTS = 1024
 MASK_SIDE = 128
-ELONGATION_WEIGHT = 0.1
+ELONGATION_WEIGHT, NARROW = 0.1, 0.45
 ARC_STEPS = np.array([4, 8, 16, 32, 64, 128, 256])  # In points, as are the smoothings.
 SMOOTHINGS = np.array([1.5, 3, 6, 12, 24, 48, 96])
 QUANTILES = (0.01, 0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95, 0.99)
@@ -46,7 +46,8 @@ def filled(points: np.ndarray, side: int) -> np.ndarray:
 def midrib_angle(points: np.ndarray) -> float:
     """The direction of a `normalised` outline's axis of mirror symmetry, toward its more pointed end.
 
-    The longest axis would not do: it lies across a lobed leaf as often as along it. It only breaks ties.
+    The longest axis would not do: it lies across a lobed leaf as often as along it. It breaks ties, and rules out
+    the short way across a narrow leaf, about which a sickle is symmetric.
     """
     steps, rings, middle = 180, 24, MASK_SIDE // 2
     mask = filled(points * ((middle - 2) / max(np.abs(points).max(), 1e-6)) + middle * (1 + 1j), MASK_SIDE)
@@ -57,7 +58,8 @@ def midrib_angle(points: np.ndarray) -> float:
     overlap = np.fft.irfft(np.fft.rfft(polar, axis=0) ** 2 @ radii, steps) / max((polar**2 @ radii).sum(), 1)
     angles = np.arange(steps) * np.pi / steps
     lengths = np.ptp((points[::8] * np.exp(-1j * angles)[:, None]).real, axis=1)
-    angle = float(angles[np.argmax(overlap + ELONGATION_WEIGHT * lengths / max(lengths.max(), 1e-6))])
+    shares = lengths / max(lengths.max(), 1e-6)
+    angle = float(angles[np.argmax(overlap + ELONGATION_WEIGHT * shares - 3 * np.maximum(NARROW - shares, 0))])
     down, across = np.nonzero(mask > 127)
     skew = np.sum(((across - middle) * np.cos(angle) + (down - middle) * np.sin(angle)) ** 3)
     return angle if skew > 0 else angle + np.pi
