@@ -16,12 +16,17 @@ from leafnet.inference.references import References
 from leafnet.runs import RunFolder
 
 
-def test_a_bare_folder_is_fitted_by_the_quick_recipe_and_tested(leaves, refused):
+def test_a_bare_folder_is_fitted_by_the_quick_recipe_and_tested(leaves, refused, capsys):
     shutil.copytree(leaves, "2024")
     run("fit --run_dir vines 2024", TINY_FROZEN)
     config = RunFolder(Path("vines")).read_config()
     assert config["model"]["frozen"] and config["data"]["init_args"]["root"] == str(Path("2024").resolve())
+    assert "--data.sitting_by" in capsys.readouterr().out
     run("test vines", leaves, "--output scored")
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert sum(int(line[1]) for line in printed if line[0] in ("identified", "uncertain", "unknown")) == 54
+    run("report scored")
+    assert "of 54 test images" in Path("scored/report.html").read_text(encoding="utf-8")
     assert json.loads(Path("scored/results.json").read_text())["data"]["root"] == str(leaves)
     assert "Put quotes" in refused("fit my photos")
     assert "Name the photos once" in refused("fit 2024 --data.root other")

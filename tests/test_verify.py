@@ -10,9 +10,14 @@ import pytest
 from conftest import TINY_FROZEN, run
 from PIL import Image, ImageDraw
 
-from leafnet import Taxonomy
+from leafnet import Preprocessing, Taxonomy
 from leafnet.audit.tags import verify
+from leafnet.calibration import Calibration, log_softmax
+from leafnet.card import ModelCard
 from leafnet.inference.claims import read_claims
+from leafnet.inference.evidence import Evidence
+from leafnet.inference.synonyms import find_synonyms
+from leafnet.inference.verify import judge
 from leafnet.tables import read_csv, write_csv
 
 KINDS = {
@@ -138,3 +143,63 @@ def test_a_folders_name_is_the_tag_at_any_depth(files, claims):
 def test_the_tags_column_is_the_one_that_names_the_models_classes(cells, claim):
     write_csv(Path("tags.csv"), [{"path": "a.png"} | cells])
     assert read_claims("tags.csv", Taxonomy.flat([*KINDS, "Acer mono"]))[1] == [claim]
+
+
+def card_of(classes, novelty_limit=9.0):
+    calibration = Calibration(100, 1.0, 0.98, 0.05, novelty_limit, leaf_correlation=0.4)
+    return ModelCard(Taxonomy.flat(map(str, range(classes))), Preprocessing(32), {}, calibration)
+
+
+@pytest.mark.parametrize("classes", [2, 16, 500])
+def test_the_stated_error_rates_hold_for_calibrated_probabilities(classes):
+    random, card = np.random.default_rng(0), card_of(classes)
+    logits = 2.5 * random.normal(size=(1500, classes))
+    truth = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
+    wrong = (truth + random.integers(1, classes, len(truth))) % classes
+    plants = Evidence.of(logits, np.zeros_like(logits))
+
+    def share(outcome, tags, **options):
+        found = [judge(card, plants.take([row]), "", tag, **options).outcome for row, tag in enumerate(tags)]
+        return found.count(outcome) / len(found)
+
+    assert share("contradicts", truth) <= 0.04 and share("contradicts", truth, error_rate=0.005) <= 0.01
+    assert share("agrees", wrong) <= 0.03 and share("contradicts", wrong) > 0.3
+
+
+def test_a_new_set_up_or_a_stranger_cannot_be_told():
+    logits = log_softmax(np.array([[4.0, 0, 0, 0, 0]]))
+    plant = Evidence.of(logits, np.zeros_like(logits))
+    elsewhere = plant._replace(unlike=np.ones_like(plant.unlike))
+    assert [judge(card_of(5), each, "", 1).outcome for each in (plant, elsewhere)] == ["contradicts", "cannot tell"]
+    assert [judge(card_of(5, limit), plant, "", 0).outcome for limit in (9, 0)] == ["agrees", "cannot tell"]
+
+
+def test_two_names_for_one_class_come_first_and_an_odd_plant_is_listed():
+    random = np.random.default_rng(0)
+    centres, labels = 4 * np.eye(6)[[0, 1, 2, 3, 4, 4]], np.repeat(np.arange(6), 12)
+    plants = np.arange(72) // 2
+    # Plant 0 is really of class 3, and plant 6 is of no class.
+    places = np.where(plants[:, None] == 0, centres[3], np.where(plants[:, None] == 6, 0, centres[labels]))
+    leaves = places + 0.3 * random.normal(size=(36, 6))[plants] + 0.3 * random.normal(size=(72, 6))
+    logits = leaves @ (centres + 0.1 * random.normal(size=(6, 6))).T / 2
+    scores = {"logits": logits, "similarity": logits / 10, "labels": labels}
+    found = find_synonyms(card_of(6), scores | {"paths": np.arange(72).astype(str), "groups": plants.astype(str)})
+    first, second = found.pairs[:2]
+    assert (first.first, first.second, first.finding, first.first_plants) == ("4", "5", "cannot be told apart", 6)
+    assert second.finding != first.finding
+    assert [(plant.plant, plant.resembles) for plant in found.off_types] == [("0", "3"), ("6", "")]
+
+
+def test_synonyms_are_written_as_tables_and_shown_in_the_report(model, pel_run, refused, capsys):
+    shutil.copytree(model.parent / "photos", "photos")
+    for number in range(5):
+        draw_leaf(f"photos/Gamay noir/{number}.png", "Gamay", 200 + number)
+    run("fit photos --run_dir run", TINY_FROZEN)
+    for _ in range(2):
+        run("synonyms run --output pairs.csv --off_types odd.xlsx")
+    assert "do not prove" in capsys.readouterr().out
+    assert list(read_csv(Path("pairs.csv"))[0].values())[:3] == ["Gamay", "Gamay noir", "cannot be told apart"]
+    assert openpyxl.load_workbook("odd.xlsx").active["A1"].value == "plant"
+    run("report run")
+    assert lxml.html.parse("run/report.html").xpath("//table[@id='pairs']//td/text()")[:2] == ["Gamay", "Gamay noir"]
+    assert "no cross-validated scores" in refused("synonyms", pel_run)

@@ -13,7 +13,7 @@ from leafnet.inference.identifier import Identifier
 from leafnet.inference.inputs import Picture, PoolBy
 from leafnet.inference.outputs import write_table
 from leafnet.inference.references import References
-from leafnet.inference.verify import TagCheck, check_tags
+from leafnet.inference.verify import ERROR_RATE, TagCheck, check_tags
 from leafnet.report.answers import check_output, is_page, write_checks_page
 from leafnet.tables import column_key, columns_of
 from leafnet.taxonomy import loose_name
@@ -25,6 +25,7 @@ def verify(
     pool_by: PoolBy = None,
     output: str | Path | None = None,
     claim_column: str | None = None,
+    error_rate: float = ERROR_RATE,
     path_column: str = "path",
     encoding: str = "utf-8-sig",
     device: str | None = None,
@@ -38,6 +39,7 @@ def verify(
         pool_by: What makes photos one plant: `folder`, or a table's columns. Without it, each photo is checked alone.
         output: A .csv, .xlsx, .html or .json file to write.
         claim_column: The table's column of tags. By default, its class column.
+        error_rate: How often a true tag may be contradicted.
         on_note: Takes each note on the model and the inputs. By default they are warnings.
 
     Example:
@@ -50,7 +52,12 @@ def verify(
     identifier = Identifier(model, device)
     pictures, claims, notes = read_claims(photos, identifier.taxonomy, pool_by, claim_column, path_column, encoding)
     notes = [*identifier.notes, *notes, *_pooling_notes(pictures, claims, pool_by)]
-    checks = check_tags(identifier, pictures, claims)
+    checks = check_tags(identifier, pictures, claims, error_rate)
+    if any(check.outcome == "contradicts" for check in checks):
+        notes.append(
+            f"Leaves suggest, and do not prove: up to {100 * error_rate:g}% of true tags are contradicted by chance. "
+            "Look at a plant before you change its tag."
+        )
     if output and is_page(output):
         write_checks_page(output, Path(photos).name, checks, References.open(model, identifier.engine), notes)
     elif output:

@@ -113,6 +113,9 @@ def verify(arguments: list[str]) -> int:
     parser.add_argument("photos", metavar="TABLE|DIR", help="a table of photos and tags, or a folder for each tag")
     parser.add_argument("--pool_by", help="what makes photos one plant: 'folder', or columns such as row,plant")
     parser.add_argument("--claim_column", help="the table's column of tags; by default, its class column")
+    parser.add_argument(
+        "--error_rate", type=float, default=0.03, help="how often a true tag may be contradicted (default: 0.03)"
+    )
     parser.add_argument("--output", type=Path, help="a .csv, .xlsx, .html or .json file for every plant")
     parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
     options = parser.parse_args(arguments)

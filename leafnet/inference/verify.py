@@ -10,6 +10,7 @@ import numpy as np
 
 from leafnet.calibration import MIN_IMAGES
 from leafnet.card import ModelCard
+from leafnet.errors import LeafnetError
 from leafnet.images import UnreadableImage
 from leafnet.inference.answers import SHIFT_NOVELTY, Answer, photo_note, probabilities
 from leafnet.inference.claims import ClassFinder
@@ -23,9 +24,10 @@ from leafnet.taxonomy import loose_name
 Outcome = Literal["contradicts", "cannot tell", "not in model", "error", "agrees"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 SEPARATOR = " | "
-AGREE_ODDS = 2.0
-CONTRADICT_BELOW = 0.03
-NEW_SETUP_FACTOR = 0.3
+ERROR_RATE = 0.03
+AGREE_ODDS = 1.5
+WRONG_TAG_RISK = 1 / 8
+NEW_SETUP_FACTOR = 0.1  # The calibration is of the training set-up, so another needs stronger evidence.
 
 
 @dataclass
@@ -87,8 +89,12 @@ def _joined(texts: Iterable[str]) -> str:
     return SEPARATOR.join(dict.fromkeys(text for text in texts if text))
 
 
-def check_tags(identifier: Identifier, pictures: Sequence[Picture], claims: Sequence[str]) -> list[TagCheck]:
+def check_tags(
+    identifier: Identifier, pictures: Sequence[Picture], claims: Sequence[str], error_rate: float = ERROR_RATE
+) -> list[TagCheck]:
     """A check for each plant, the worst first. Pictures of one pool and one tag are a plant; any other is its own."""
+    if not 0 < error_rate <= 0.2:
+        raise LeafnetError(f"error_rate is {error_rate}; it must be above 0 and at most 0.2, such as 0.01.")
     card, finder = identifier.card, ClassFinder(identifier.taxonomy)
     plants: dict[object, list[int]] = defaultdict(list)
     for row, (picture, claim) in enumerate(zip(pictures, claims, strict=True)):
@@ -105,7 +111,7 @@ def check_tags(identifier: Identifier, pictures: Sequence[Picture], claims: Sequ
         claim = claims[rows[0]]
         label = finder.find(claim)
         if leaves:
-            check = judge(card, Evidence.joined(leaves).pooled(), claim, label)
+            check = judge(card, Evidence.joined(leaves).pooled(), claim, label, error_rate)
         elif all(answer.error for _, answer in photos):
             check = TagCheck(claim, "error", "No photo could be read.")
         elif label is None:
@@ -128,8 +134,13 @@ def read_photo(card: ModelCard, name: str, seen: Seen | UnreadableImage) -> tupl
     return answer, None if finding.is_empty else evidence
 
 
-def judge(card: ModelCard, plant: Evidence, claim: str, label: int | None) -> TagCheck:
-    """Test a tag, which names the class `label`, against one row of pooled evidence."""
+def judge(card: ModelCard, plant: Evidence, claim: str, label: int | None, error_rate: float = ERROR_RATE) -> TagCheck:
+    """Test a tag, which names the class `label`, against one row of pooled evidence.
+
+    With calibrated probabilities `p`, the tag's mid-p-value is `sum(p[c] for p[c] < p[label]) + p[label] / 2`. For a
+    true tag it is below `error_rate` about that often, however many classes there are, and the leaves then contradict
+    the tag. They agree with it if its class is clearly the most probable, and the plant is not unlike every class.
+    """
     classes = card.taxonomy.classes
     chances = np.exp(probabilities(card, plant)[0])
     best = int(chances.argmax())
@@ -137,30 +148,35 @@ def judge(card: ModelCard, plant: Evidence, claim: str, label: int | None) -> Ta
     if label is None:
         return replace(found, outcome="not in model", reason=_why_not_in_model(claim, classes))
     found.claimed_class, found.claim_probability = classes[label], round(float(chances[label]), 6)
-    found.outcome, found.reason = _decide(card, plant, chances, label)
+    found.outcome, found.reason = _decide(card, plant, chances, label, error_rate)
     return found
 
 
-def _decide(card: ModelCard, plant: Evidence, chances: np.ndarray, label: int) -> tuple[Outcome, str]:
+def _decide(
+    card: ModelCard, plant: Evidence, chances: np.ndarray, label: int, error_rate: float
+) -> tuple[Outcome, str]:
     classes, calibration, shift = card.taxonomy.classes, card.calibration, float(plant.shift[0])
     if calibration is None:
-        return "cannot tell", f"The model has too few photos to judge a tag. Fit it on {MIN_IMAGES} or more."
+        return "cannot tell", f"This model is not calibrated: it had fewer than {MIN_IMAGES} held-out images."
     rival = int(np.argmax(np.where(np.arange(len(classes)) == label, -1, chances)))
+    claimed, other, chance = classes[label], classes[rival], chances[label]
     is_stranger = plant.novelty[0] - SHIFT_NOVELTY * shift > calibration.novelty_limit
-    if chances[label] >= AGREE_ODDS * chances[rival]:
-        if is_stranger:
-            return (
-                "cannot tell",
-                f"{classes[label]} is the best match, but a poor one. The plant may be new to the model.",
-            )
-        return "agrees", f"The leaves are more like {classes[label]} than any other class."
-    if chances[label] < CONTRADICT_BELOW * NEW_SETUP_FACTOR**shift and chances[rival] > chances[label]:
-        if is_stranger:
-            return "contradicts", f"The leaves are unlike {classes[label]}, and the plant may be new to the model."
-        return "contradicts", f"The leaves are much more like {classes[rival]}."
-    if shift >= SHIFT_PER_CUE / 2:
+    is_new_setup = shift >= SHIFT_PER_CUE / 2
+    # With few classes, a mistaken best match is often the very class on a wrong tag.
+    is_best = chance >= AGREE_ODDS * chances[rival] and (1 - chance) / (len(classes) - 1) <= WRONG_TAG_RISK
+    p_value = chances[chances <= chance].sum() - chance / 2
+    if is_best and not is_stranger:
+        return "agrees", f"The leaves are more like {claimed} than any other class."
+    if chance < chances[rival] and p_value <= error_rate * NEW_SETUP_FACTOR**shift:
+        if not is_stranger:
+            return "contradicts", f"The leaves are much more like {other}."
+        if not is_new_setup:
+            return "contradicts", f"The leaves are unlike {claimed}, and the plant may be new to the model."
+    if is_new_setup:
         return "cannot tell", "The photos are unlike the training photos. Take them again as those were taken."
-    return "cannot tell", f"The leaves could be {classes[label]} or {classes[rival]}. Photograph more of them."
+    if is_stranger:
+        return "cannot tell", "No class fits well. The plant may be new to the model."
+    return "cannot tell", f"The leaves could be {claimed} or {other}. Photograph more of them."
 
 
 def _why_not_in_model(claim: str, classes: Sequence[str]) -> str:

@@ -214,5 +214,5 @@ def write_checks_page(
         rows=rows,
         cards=[check_card(check, references) for check in doubtful[:MOST_CARDS]],
         is_cut=len(doubtful) > MOST_CARDS,
-        notes=["Leaves can suggest that a tag is wrong, but do not prove it. Look at the plant first.", *notes],
+        notes=notes,
     )
