@@ -24,7 +24,7 @@ def test_a_bare_folder_is_fitted_by_the_quick_recipe_and_tested(leaves, refused,
     assert "--data.sitting_by" in capsys.readouterr().out
     run("test vines", leaves, "--output scored")
     printed = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert sum(int(line[1]) for line in printed if line[0] in ("identified", "uncertain", "unknown")) == 54
+    assert sum(int(line[1]) for line in printed if line[:1] in (["identified"], ["uncertain"], ["unknown"])) == 54
     run("report scored")
     assert "of 54 test images" in Path("scored/report.html").read_text(encoding="utf-8")
     assert json.loads(Path("scored/results.json").read_text())["data"]["root"] == str(leaves)

@@ -167,7 +167,7 @@ def test_the_stated_error_rates_hold_for_calibrated_probabilities(classes):
 
 
 def test_a_new_set_up_or_a_stranger_cannot_be_told():
-    logits = log_softmax(np.array([[4.0, 0, 0, 0, 0]]))
+    logits = log_softmax(np.array([[5.0, 0, 0, 0, 0]]))
     plant = Evidence.of(logits, np.zeros_like(logits))
     elsewhere = plant._replace(unlike=np.ones_like(plant.unlike))
     assert [judge(card_of(5), each, "", 1).outcome for each in (plant, elsewhere)] == ["contradicts", "cannot tell"]

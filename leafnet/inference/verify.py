@@ -27,7 +27,7 @@ SEPARATOR = " | "
 ERROR_RATE = 0.03
 AGREE_ODDS = 1.5
 WRONG_TAG_RISK = 1 / 8
-NEW_SETUP_FACTOR = 0.1  # The calibration is of the training set-up, so another needs stronger evidence.
+NEW_SETUP_FACTOR = 0.3  # The calibration is of the training set-up, so another needs stronger evidence.
 
 
 @dataclass
@@ -176,7 +176,9 @@ def _decide(
         return "cannot tell", "The photos are unlike the training photos. Take them again as those were taken."
     if is_stranger:
         return "cannot tell", "No class fits well. The plant may be new to the model."
-    return "cannot tell", f"The leaves could be {claimed} or {other}. Photograph more of them."
+    if chance < chances[rival]:
+        return "cannot tell", f"The leaves are more like {other}, but do not rule out {claimed}. Photograph more."
+    return "cannot tell", f"The leaves could be {claimed} or {other}. Photograph more."
 
 
 def _why_not_in_model(claim: str, classes: Sequence[str]) -> str:
