@@ -93,11 +93,11 @@ def precisions(confidences: np.ndarray, is_right: np.ndarray) -> list[float]:
     """For each of `CONFIDENCES`, the share of the answers from there up that are right.
 
     Few held-out answers give a noisy count, so `USUAL_ANSWERS` more are counted at the rate that is usual on real
-    leaves: those above a confidence c are wrong a quarter as often as `1 - c`. A higher confidence is taken to be no
-    worse than a lower one.
+    leaves. Those above a confidence c are wrong `(1 - c) * e` of the time, where e is the model's error rate, or a
+    quarter if that is less. A higher confidence is taken to be no worse than a lower one.
     """
     kept = confidences >= CONFIDENCES[:, None]
-    usual = 1 - (1 - CONFIDENCES) / 4
+    usual = 1 - (1 - CONFIDENCES) * max(1 - is_right.mean(), 0.25)
     found = ((kept & is_right).sum(axis=1) + USUAL_ANSWERS * usual) / (kept.sum(axis=1) + USUAL_ANSWERS)
     return np.maximum.accumulate(found).round(4).tolist()
 
