@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from leafnet.training.module import LeafClassifier as LeafClassifier
 
 _EXPORTS = {
+    "audit.tags": ["verify"],
     "data.benchmarks": [
         *("Cotton80", "SoyLocal", "SoyGene", "SoyGlobal", "SoyAgeing", "SoyCultivar200", "SweetCherry"),
         *("PlantCLEF2015", "PlantCLEF2017", "PlantCLEF2024", "PlantNet300K", "INat2021Plants"),
@@ -31,6 +32,8 @@ _EXPORTS = {
     "inference.enroll": ["enroll"],
     "inference.export": ["export"],
     "inference.identifier": ["Identifier"],
+    "inference.synonyms": ["synonyms"],
+    "inference.verify": ["TagCheck"],
     "leaves.finder": ["find_leaves"],
     "leaves.measures": ["measure_leaf"],
     "nn.augment": ["Augmentation"],
