@@ -12,7 +12,7 @@ from leafnet import draw_leaves
 
 
 def accuracy(root):
-    # The other tests hide the hub and its cache. This one downloads the backbones once, as a user would.
+    # The other tests hide the hub and its cache. This one downloads the backbone once, as a user would.
     environment = {name: value for name, value in os.environ.items() if name not in ("HF_HOME", "HF_HUB_OFFLINE")}
     environment |= json.loads(os.environ["USERS_HUB_SETTINGS"])
     command = [sys.executable, "-m", "leafnet", "fit", "--config=quick.yaml", f"--data.root={root}", "--run_dir=run"]
@@ -24,10 +24,10 @@ def accuracy(root):
 
 
 def test_quick_on_drawn_leaves():
-    assert accuracy(draw_leaves("leaves", train=2, test=3)) >= 47 / 54  # It names 50.
+    assert accuracy(draw_leaves("leaves", train=2, test=3)) >= 50 / 54
 
 
 @pytest.mark.skipif("LEAFNET_DATA" not in os.environ, reason="LEAFNET_DATA names the folder that holds grapevine60")
 def test_quick_on_real_leaves():
-    # It names 70 of the 86. A linear probe names 57, and the recipe without its relighting 64.
-    assert accuracy(Path(os.environ["LEAFNET_DATA"], "grapevine60")) >= 67 / 86
+    # It names 77 of the 86, and a linear probe 57.
+    assert accuracy(Path(os.environ["LEAFNET_DATA"], "grapevine60")) >= 73 / 86

@@ -108,16 +108,10 @@ class FrozenFit:
 @torch.no_grad()
 def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: LeafDataset, seed: int) -> FrozenFit:
     """Fit the network in place to the training images. Each leaf of a sheet is an example. `seed` draws the folds."""
-    store, classes = dataset.store, len(dataset.taxonomy)
+    classes = len(dataset.taxonomy)
     photos, traits = leaves_of(dataset)
     labels = dataset.index.labels[photos]
-    # Five folds waste less of the data, but three are enough for three images a class, and for very many.
-    fold_count = 5 if np.median(np.unique(labels, return_counts=True)[1]) >= 5 and len(labels) <= 20_000 else 3
-    pictures = [store.pictures[row] for row in dataset.rows]
-    plants = [str(unit) for unit in units(dataset.index.groups, pictures)[photos]]
-    places = np.arange(len(photos)) - np.searchsorted(photos, photos)
-    leaves = [f"{pictures[photo]} {place}" for photo, place in zip(photos, places, strict=True)]
-    folds, single_plant_classes = make_folds(labels, plants, leaves, fold_count, seed)
+    folds, single_plant_classes = _deal_leaves(dataset, photos, seed)
 
     if settings.bf16:
         round_to_bf16(network.backbones)
@@ -127,6 +121,7 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: L
     if settings.answer_views:
         view_options = [min(settings.answer_views, views)]
     has_leaves = network.leaf_pooling and mostly_leaves(traits)
+    # Where most photos are used whole, the outline's blocks, which come last, get no weight.
     unused = len(OUTLINE_PARTS) if network.leaf_pooling and not has_leaves else 0
     widths = network.widths[: len(network.widths) - unused]
     search = PrototypeSearch(classes, widths, view_options, labels, folds)
@@ -158,6 +153,17 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: L
         "chosen": {"views": choice.views, "shrinkage": choice.shrinkage, "block_weights": choice.weights.tolist()},
     }
     return FrozenFit(choice, photos[choice.indices], views, calibration, SetUp.of(traits, labels), details)
+
+
+def _deal_leaves(dataset: LeafDataset, photos: np.ndarray, seed: int) -> tuple[np.ndarray, int]:
+    """`make_folds` for leaves. A photo's leaves stay together, unless their class has no other plant or photo."""
+    labels, pictures = dataset.index.labels[photos], [dataset.store.pictures[row] for row in dataset.rows]
+    # Five folds waste less of the data, but three are enough for three images a class, and for very many.
+    count = 5 if np.median(np.unique(labels, return_counts=True)[1]) >= 5 and len(labels) <= 20_000 else 3
+    plants = [str(unit) for unit in units(dataset.index.groups, pictures)[photos]]
+    places = np.arange(len(photos)) - np.searchsorted(photos, photos)
+    leaves = [f"{pictures[photo]} {place}" for photo, place in zip(photos, places, strict=True)]
+    return make_folds(labels, plants, leaves, count, seed)
 
 
 def _training_share(labels: np.ndarray, folds: np.ndarray) -> float:

@@ -82,7 +82,8 @@ def enroll(
     index = join_taxonomy(index, Path(taxonomy), encoding) if taxonomy else index
     store = open_store(index.root, index.paths, card.preprocessing)
     hashes, labels = store.hashes, [index.taxonomy.classes[label] for label in index.labels]
-    known = set(card.trained_labels or card.trained_hashes)
+    # From format 3 the hashes also hold what an earlier run taught the backbone, which is in no class mean.
+    known = set(card.trained_labels if card.training_views else card.trained_hashes)
     marked = np.flatnonzero(np.isin(index.splits, ["val", "test"])).tolist()
     training = np.flatnonzero(np.isin(index.splits, ["", "train"])).tolist()
     _merge(card.taxonomy, index.subset(training))  # Refuses names that do not fit, before any image is left out.
