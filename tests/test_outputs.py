@@ -8,6 +8,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 from conftest import run
+from PIL import Image, ImageDraw
 
 from leafnet.inference.outputs import write_table
 from leafnet.tables import read_csv, write_csv
@@ -61,3 +62,17 @@ def test_rows_are_not_held_in_memory(output):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < Path(output).stat().st_size / 5
+
+
+def test_each_leaf_can_have_a_row_with_its_photos_columns(quick_run, leaves, refused):
+    sheet = Image.new("RGB", (600, 300), "white")
+    for left in (80, 340):
+        ImageDraw.Draw(sheet).ellipse((left, 50, left + 110, 250), (40, 130, 40))
+    sheet.save("two.png")
+    write_csv(
+        Path("a.csv"),
+        [{"path": path, "bed": bed} for path, bed in zip(["two.png", "gone.png"] * 2, "ABCD", strict=True)],
+    )
+    for output in ("b.html", "b.csv"):
+        assert "2 of 4 images" in refused("predict", quick_run, "a.csv --per_leaf --precision 0.99 --output", output)
+    assert [row["bed"] + row["leaf"] for row in read_csv(Path("b.csv"))] == ["A1", "A2", "B", "C1", "C2", "D"]

@@ -1,6 +1,8 @@
 """Checking tags, and finding synonyms and off-types."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import lxml.html
@@ -203,3 +205,12 @@ def test_synonyms_are_written_as_tables_and_shown_in_the_report(model, pel_run, 
     run("report run")
     assert lxml.html.parse("run/report.html").xpath("//table[@id='pairs']//td/text()")[:2] == ["Gamay", "Gamay noir"]
     assert "no cross-validated scores" in refused("synonyms", pel_run)
+
+
+def test_an_export_checks_tags_without_torch_and_shows_its_references(model):
+    run("export", model, "--output model.onnx --references")
+    script = "import sys; from leafnet.cli.main import main; import leafnet.serve.server; "
+    script += "sys.exit(main() or 'torch' in sys.modules)"
+    arguments = ["verify", "model.onnx", orchard([("Syrah", "Gamay")]), "--pool_by=plant", "--output=checks.html"]
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True)
+    assert len(lxml.html.parse("checks.html").xpath("//img[@alt='A reference leaf of Gamay']")) == 3
