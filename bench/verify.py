@@ -104,7 +104,7 @@ def synonyms(recipe, options):
         data, places, is_called, others = recipe.data(options.data / name), [], [], []
         labels, plants = data.index.labels, plants_of(data)
         twin = labels.max() + 1
-        for label in range(twin):
+        for label in range(0, twin, options.step):
             own = np.random.default_rng(label).permutation(np.unique(plants[labels == label]))
             pairs = relabelled(recipe, data, np.where(np.isin(plants, own[: len(own) // 2]), twin, labels)).pairs
             names, wanted = [(pair.first, pair.second) for pair in pairs], (str(label), str(twin))
@@ -114,7 +114,7 @@ def synonyms(recipe, options):
             others.append(len(same) - is_called[-1])
         yield {
             "set": name,
-            "classes split": twin,
+            "classes split": len(places),
             "first": f"{np.mean(np.array(places) == 0):.0%}",
             "in the top three": f"{np.mean(np.array(places) < 3):.0%}",
             "cannot be told apart": f"{np.mean(is_called):.0%}",
@@ -144,6 +144,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS, help="for synonyms and offtypes")
     parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--step", type=int, default=1, help="for synonyms, split only every so many classes")
     options = parser.parse_args()
     keep_freed_memory()
     recipe = Recipe("quick.yaml")

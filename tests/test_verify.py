@@ -192,19 +192,31 @@ def test_two_names_for_one_class_come_first_and_an_odd_plant_is_listed():
     assert [(plant.plant, plant.resembles) for plant in found.off_types] == [("0", "3"), ("6", "")]
 
 
-def test_synonyms_are_written_as_tables_and_shown_in_the_report(model, pel_run, refused, capsys):
+def test_a_synonym_and_a_wrong_label_among_the_training_photos_are_found(model, pel_run, refused, capsys):
     shutil.copytree(model.parent / "photos", "photos")
     for number in range(5):
         draw_leaf(f"photos/Gamay noir/{number}.png", "Gamay", 200 + number)
+    draw_leaf("photos/Merlot/wrong.png", "Syrah", 300)
     run("fit photos --run_dir run", TINY_FROZEN)
     for _ in range(2):
         run("synonyms run --output pairs.csv --off_types odd.xlsx")
     assert "do not prove" in capsys.readouterr().out
     assert list(read_csv(Path("pairs.csv"))[0].values())[:3] == ["Gamay", "Gamay noir", "cannot be told apart"]
-    assert openpyxl.load_workbook("odd.xlsx").active["A1"].value == "plant"
+    assert next(openpyxl.load_workbook("odd.xlsx").active.iter_rows(2, values_only=True))[:2] == (
+        "Merlot/wrong.png",
+        "Merlot",
+    )
     run("report run")
     assert lxml.html.parse("run/report.html").xpath("//table[@id='pairs']//td/text()")[:2] == ["Gamay", "Gamay noir"]
     assert "no cross-validated scores" in refused("synonyms", pel_run)
+
+    # Training photos are checked by what a model made of them without having seen them.
+    notes, held_out = [], {row["path"]: float(row["confidence"]) for row in read_csv(Path("run/cross_validation.csv"))}
+    checks = {
+        Path(each.name).relative_to("photos").as_posix(): each for each in verify("run", "photos", on_note=notes.append)
+    }
+    assert {path: check.confidence for path, check in checks.items()} == pytest.approx(held_out, abs=1e-4)
+    assert checks["Merlot/wrong.png"].outcome == "contradicts" and "trained on 31 of these" in " ".join(notes)
 
 
 def test_an_export_checks_tags_without_torch_and_shows_its_references(model):

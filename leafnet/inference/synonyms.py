@@ -3,7 +3,6 @@
 Both come from a run's cross-validation, in which each plant was scored by a model that had not seen it.
 """
 
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 from leafnet.card import ModelCard
 from leafnet.errors import LeafnetError
 from leafnet.inference.evidence import Evidence
+from leafnet.inference.held_out import read_scores
 from leafnet.inference.verify import SEPARATOR, judge
 from leafnet.runs import RunFolder
 
@@ -107,16 +107,7 @@ def synonyms(run: str | Path) -> Synonyms:
             f"{run} has no cross-validated scores. Fit the photos with `leafnet fit DIR`, and give that run: an "
             "earlier leafnet, a fine-tuned network and a run with one photo a class keep none."
         )
-    return read_synonyms(card_of(read_checkpoint(folder.model)["state_dict"]), folder)
-
-
-def read_synonyms(card: ModelCard, run: RunFolder) -> Synonyms:
-    try:
-        with np.load(run.cross_validation_scores) as file:
-            scores = dict(file)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise LeafnetError(f"{run.cross_validation_scores} is damaged. Copy it again, or fit a new run.") from error
-    return find_synonyms(card, scores)
+    return find_synonyms(card_of(read_checkpoint(folder.model)["state_dict"]), read_scores(folder))
 
 
 def find_synonyms(card: ModelCard, scores: Mapping[str, np.ndarray]) -> Synonyms:

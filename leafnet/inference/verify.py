@@ -1,7 +1,7 @@
 """Testing whether a plant is what its tag says."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, Literal, get_args
@@ -90,9 +90,16 @@ def _joined(texts: Iterable[str]) -> str:
 
 
 def check_tags(
-    identifier: Identifier, pictures: Sequence[Picture], claims: Sequence[str], error_rate: float = ERROR_RATE
+    identifier: Identifier,
+    pictures: Sequence[Picture],
+    claims: Sequence[str],
+    error_rate: float = ERROR_RATE,
+    held_out: Mapping[int, Evidence | None] | None = None,
 ) -> list[TagCheck]:
-    """A check for each plant, the worst first. Pictures of one pool and one tag are a plant; any other is its own."""
+    """A check for each plant, the worst first. Pictures of one pool and one tag are a plant; any other is its own.
+
+    `held_out` holds, by position, evidence to use in place of the model's own for photos that it was trained on.
+    """
     if not 0 < error_rate <= 0.2:
         raise LeafnetError(f"error_rate is {error_rate}; it must be above 0 and at most 0.2, such as 0.01.")
     card, finder = identifier.card, ClassFinder(identifier.taxonomy)
@@ -107,7 +114,7 @@ def check_tags(
             answer, evidence = read_photo(card, pictures[row].name, next(seen))
             photos.append((pictures[row], answer))
             if evidence is not None:
-                leaves.append(evidence)
+                leaves.append((held_out or {}).get(row) or evidence)
         claim = claims[rows[0]]
         label = finder.find(claim)
         if leaves:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from leafnet.images import UnreadableImage
-from leafnet.inference.synonyms import CAUTION, SCALE, read_synonyms
+from leafnet.inference.held_out import read_scores
+from leafnet.inference.synonyms import CAUTION, SCALE, find_synonyms
 from leafnet.report import charts
 from leafnet.report.answers import Photo, show_photo
 from leafnet.report.evidence import heat_map
@@ -40,7 +41,7 @@ def write_report(folder: RunFolder, output: Path | None = None) -> Path:
             for part, title in PARTS.items()
             if "ranks" in results.get(part, {})
         },
-        synonyms=read_synonyms(numbers.card, folder) if folder.cross_validation_scores.exists() else None,
+        synonyms=find_synonyms(numbers.card, read_scores(folder)) if folder.cross_validation_scores.exists() else None,
         synonyms_text={"scale": SCALE, "caution": CAUTION},
         sheets=_sheets(numbers),
         picture=lambda path: thumbnail(numbers.file(path), numbers.card.preprocessing),
