@@ -1,5 +1,6 @@
 """The one LightningModule."""
 
+import copy
 import os
 import warnings
 from collections.abc import Mapping
@@ -442,7 +443,8 @@ class LeafClassifier(LightningModule):
         self.record(evaluation.loggable(stage))
 
     def on_predict_start(self) -> None:
-        self._scorer = Scorer(self.network)
+        is_float32 = self.bank.prototypes.dtype == torch.float32
+        self._scorer = Scorer(self.network if is_float32 else copy.deepcopy(self.network).float())
 
     def on_predict_end(self) -> None:
         self._scorer = None
