@@ -104,8 +104,7 @@ def write_table(path: Path, rows: Iterable[Row], columns: Sequence[str]) -> None
 def _json_parts(rows: Iterable[Row]) -> Iterator[str]:
     yield "["
     for number, row in enumerate(rows):
-        text = json.dumps(row, indent=2, ensure_ascii=False, default=str)
-        yield ("," if number else "") + "\n  " + text.replace("\n", "\n  ")
+        yield (",\n" if number else "\n") + json.dumps(row, ensure_ascii=False, default=str)
     yield "\n]\n"
 
 
