@@ -1,7 +1,7 @@
 """The papers' recipes, scaled down, on two real sets. About 25 minutes."""
 
 import numpy as np
-from common import SETS, fit, parser_for, show
+from common import fit, parser_for, show
 
 from leafnet.statistics import wilson_interval
 
@@ -13,14 +13,13 @@ RECIPES = {
     "ce": {"leaves100": f"--config ce.yaml {SMALL['leaves100']}"},
     "pel": {name: f"--config pel.yaml {flags}" for name, flags in SMALL.items()},
     "taxonomic-criterion": {"leaves100": f"--config pel.yaml {SMALL['leaves100']} --model.criterion TaxonomicLoss"},
-    "taxonomic": {"leaves100": f"--config taxonomic.yaml {SMALL['leaves100']}"},
 }
 
 
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--only", nargs="+", default=RECIPES, choices=RECIPES)
-    parser.add_argument("--sets", nargs="+", default=SETS, choices=SETS)
+    parser.add_argument("--sets", nargs="+", default=SMALL, choices=SMALL)
     options = parser.parse_args()
     rows = []
     for name in options.sets:

@@ -1,6 +1,7 @@
 """Writing files so that a crash never leaves half of one, and finding the cache folder."""
 
 import glob
+import hashlib
 import json
 import os
 import uuid
@@ -89,6 +90,14 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def content_hash(path: Path) -> str:
+    """What an image is known by in split.csv and in a model's card."""
+    import xxhash
+
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def cache_folder() -> Path:

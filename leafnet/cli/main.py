@@ -39,7 +39,9 @@ def usage() -> str:
 
 def main(arguments: list[str] | None = None) -> int:
     """Run one command, and return its exit status. `sys.argv` is left whole, since DDP launches it again."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:  # The process is leafnet's own.
+        arguments = sys.argv[1:]
+        collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash a console that cannot show it.
     if not arguments or arguments[0] in ("-h", "--help"):
@@ -55,7 +57,6 @@ def main(arguments: list[str] | None = None) -> int:
         return 2
     module, function, _ = COMMANDS[arguments[0]]
     keep_freed_memory()
-    collect_garbage_seldom()
     try:
         return getattr(import_module(f"leafnet.cli.{module}"), function)(arguments[1:]) or 0
     except LeafnetError as error:

@@ -5,7 +5,6 @@ traits) and, where the images fit, `<family>-<state>.u8`.
 The family stands for the folder and the framing; the state for every file's path, size and times.
 """
 
-import hashlib
 import itertools
 import json
 import os
@@ -24,7 +23,7 @@ from filelock import FileLock
 from leafnet.data.copies import MOST_COMPARED, SIGNATURE_WIDTH, signature
 from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError
-from leafnet.files import atomic_file, cache_folder, write_text
+from leafnet.files import atomic_file, cache_folder, content_hash, write_text
 from leafnet.images import UnreadableImage, in_parallel
 from leafnet.leaves.finder import FINDER_VERSION
 from leafnet.preprocessing import Finding, Preprocessing
@@ -61,9 +60,7 @@ def hash_and_decode(file: Path, preprocessing: Preprocessing) -> Decoded | Unrea
         photo, thumbnail, source_side = preprocessing.prepare_with_thumbnail(file)
     except UnreadableImage as error:
         return error.with_traceback(None)
-    with file.open("rb") as contents:
-        digest = hashlib.file_digest(contents, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
-    return Decoded(digest, photo.finding, photo.squares, photo.traits, signature(thumbnail, source_side))
+    return Decoded(content_hash(file), photo.finding, photo.squares, photo.traits, signature(thumbnail, source_side))
 
 
 def open_store(

@@ -1,6 +1,5 @@
 """A run's cross-validated scores: what a model that had not seen them made of its training photos."""
 
-import hashlib
 import os
 import zipfile
 from collections import defaultdict
@@ -9,11 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from leafnet.card import ModelCard
 from leafnet.errors import LeafnetError
-from leafnet.files import as_written
+from leafnet.files import as_written, content_hash
 from leafnet.inference.evidence import Evidence
 from leafnet.inference.inputs import Picture
 from leafnet.runs import RunFolder
@@ -37,8 +35,8 @@ def learnt_photos(card: ModelCard, run: RunFolder, pictures: Sequence[Picture]) 
     trained, digests = set(card.trained_hashes), {}
     for row, picture in enumerate(pictures if trained else []):
         if isinstance(picture.source, str | os.PathLike):
-            with suppress(OSError, ValueError), Path(picture.source).open("rb") as file:  # The decoder reports these.
-                digests[row] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+            with suppress(OSError, ValueError):  # The decoder reports these.
+                digests[row] = content_hash(Path(picture.source))
     learnt = {row: digest for row, digest in digests.items() if digest in trained}
     if not (learnt and run.cross_validation_scores.exists() and run.split.exists()):
         return dict.fromkeys(learnt)
