@@ -6,7 +6,7 @@ import numpy as np
 
 MIN_IMAGES = 20
 COVERAGE = 0.98
-FALSE_UNKNOWN_RATE = 0.05
+FALSE_UNKNOWN_RATE, UNUSUAL_RATE = 0.05, 0.12
 RIVALS = 5
 PRECISION = 0.95
 LEAST_CONFIDENCE, LEAST_CONFIDENCE_IF_OPTIMISTIC = 0.7, 0.85
@@ -28,6 +28,8 @@ class Calibration:
         caveats: Why the above may be optimistic.
         precisions: For each of `CONFIDENCES`, how often the answers from that confidence up are right. Empty before
             format 3.
+        usual_novelty: An image is not `identified` above this novelty, since many unknown plants lie just below the
+            limit. None before format 3.
         leaf_correlation: How much of their error the leaves of one plant share. At 1, more leaves are no firmer.
     """
 
@@ -38,6 +40,7 @@ class Calibration:
     novelty_limit: float
     caveats: list[str] = field(default_factory=list)
     precisions: list[float] = field(default_factory=list)
+    usual_novelty: float | None = None
     leaf_correlation: float = 1.0
 
     def firmness(self, leaves: np.ndarray) -> np.ndarray:
@@ -126,5 +129,6 @@ def calibrate(
         novelty_limit=float(np.sort(novelty(similarity))[-rejections]),
         caveats=list(caveats or []),
         precisions=precisions(probabilities.max(axis=1), probabilities.argmax(axis=1) == labels),
+        usual_novelty=float(np.quantile(novelty(similarity), 1 - UNUSUAL_RATE)),
         leaf_correlation=LEAF_CORRELATION,
     )

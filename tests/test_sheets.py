@@ -157,7 +157,7 @@ def test_identified_is_right_as_often_as_asked_and_more_leaves_are_firmer(precis
     random = np.random.default_rng(0)
     logits = 5 * random.normal(size=(12_000, 10))
     labels = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
-    calibration = replace(calibrate(logits[:4000], logits[:4000], labels[:4000]), novelty_limit=1)
+    calibration = replace(calibrate(logits[:4000], logits[:4000], labels[:4000]), novelty_limit=1, usual_novelty=0.5)
     card = ModelCard(Taxonomy.flat("0123456789"), Preprocessing(32), {}, calibration)
     found = answer(card, evidence(logits[4000:]), precision=precision)
     is_right = [
@@ -166,6 +166,11 @@ def test_identified_is_right_as_often_as_asked_and_more_leaves_are_firmer(precis
         if each.verdict == "identified"
     ]
     assert precision - 0.01 < np.mean(is_right) < precision + 0.02
+    assert [answer(card, evidence([[50.0] + [0.0] * 9], far))[0].verdict for far in (0.4, 0.6, 1.1)] == [
+        "identified",
+        "uncertain",
+        "unknown",
+    ]
     leaf = evidence([[1.0] + [0.0] * 9])
     confidences = [answer(card, Evidence.joined([leaf] * count).pooled())[0].confidence for count in (1, 2, 5)]
     assert confidences[0] < confidences[1] < confidences[2]

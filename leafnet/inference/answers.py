@@ -172,7 +172,8 @@ def _judge(
     if novelty > calibration.novelty_limit or (is_off_list and not plausible[best]):
         found.verdict, found.summary = "unknown", OFF_LIST if is_off_list else "unlike the known classes"
         return
-    if _is_identified(calibration, confidence, len(listed), precision):
+    is_usual = calibration.usual_novelty is None or novelty <= calibration.usual_novelty
+    if is_usual and _is_identified(calibration, confidence, len(listed), precision):
         found.verdict, found.summary, found.safe_rank = "identified", taxonomy.classes[best], taxonomy.ranks[-1]
         return
 
