@@ -41,7 +41,7 @@ def main():
     parser.add_argument("--sets", nargs="+", default=SETS, choices=SETS)
     options, table = parser.parse_args(), []
     for name in options.sets:
-        data = LeafDataModule(options.data / name, 224, "pad", 1, test_share=0)
+        data = LeafDataModule(options.data / name, 224, "pad", 1, test_share=0, find_leaves=True)
         blocks = stage_features(data.index, data.store, data.rows("train"), "convnext_tiny.fb_in22k")
         labels = data.index.labels[data.rows("train")]
         clean = label_doubts(blocks, labels)

@@ -112,6 +112,12 @@ class Picture:
             # One assignment, so that another thread never sees an image with the step of another.
             self._decoded = _eight_bit(image), round(decoded.size[0] / decoded.box[2])
 
+    def thumbnail(self) -> np.ndarray:
+        """As `load_with_thumbnail` gives it."""
+        image, step = self._decoded
+        width, height = self.size[::-1] if self._orientation in SIDEWAYS else self.size
+        return _Decoded(image, (0, 0, width / step, height / step), (width, height)).thumbnail()
+
     def pixels(self, scale: float, box: Box | None = None) -> np.ndarray:
         """`[h, w, 3]` uint8 at `scale` of full resolution or more, up to 1: the whole picture, or `box` of it."""
         return self.region(scale, box)[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leafnet.errors import LeafnetError
-from leafnet.images import THUMBNAIL_SIDE, Framing, ImageSource, load_square, load_with_thumbnail
+from leafnet.images import Framing, ImageSource, load_square, load_with_thumbnail
 from leafnet.leaves.finder import Sheet, find_leaves
 from leafnet.leaves.square import cut_square
 from leafnet.leaves.traits import TRAIT_COUNT, traits_of
@@ -86,8 +86,7 @@ class Preprocessing:
             square, thumbnail, shorter_side = load_with_thumbnail(file, self.stored_size, self.framing)
             return _whole(square), thumbnail, shorter_side
         sheet = find_leaves(file)
-        thumbnail = load_square(sheet.pixels(2 * THUMBNAIL_SIDE / min(sheet.size)), THUMBNAIL_SIDE, "stretch")
-        return self._from_sheet(sheet), thumbnail, min(sheet.size)
+        return self._from_sheet(sheet), sheet.picture.thumbnail(), min(sheet.size)
 
     def _from_sheet(self, sheet: Sheet) -> Photo:
         if not sheet.leaves:

@@ -32,7 +32,9 @@ def doubled(photos):
     return root
 
 
-@pytest.mark.parametrize("preprocessing", [Preprocessing(32, "crop", 0.875), Preprocessing(224, "pad")])
+@pytest.mark.parametrize(
+    "preprocessing", [Preprocessing(32, "crop", 0.875), Preprocessing(224, "pad"), Preprocessing(64, find_leaves=True)]
+)
 def test_copies_are_found_whatever_the_preprocessing(doubled, preprocessing):
     paths = sorted(file.relative_to(doubled).as_posix() for file in doubled.glob("*/*"))
     pictures = open_store(doubled, paths, preprocessing).pictures
