@@ -183,7 +183,7 @@ def test_held_out_images_are_never_enrolled(photos, refused):
     for seed, path in enumerate(["train/C/0.png", "test/C/1.png", "test/D/2.png"], start=200):
         draw(f"more/{path}", seed)
     done = enroll("2.ckpt", "more", "3.ckpt")
-    assert (done.new_classes, done.held_out) == (["C"], 2) and "left out: D." in done.warnings[0]
+    assert (done.new_classes, done.held_out) == (["C"], 2) and "left out: D." in done.warnings[-1]
     assert "2 are val or test images" in refused("enroll 3.ckpt more/test --output new")
 
 
@@ -204,7 +204,7 @@ def test_enrolling_refuses_an_image_with_another_label(photos, refused):
 
 def test_enrolling_warns_of_a_model_without_a_record(photos):
     network, card = load_network(Path("run/checkpoints/last.ckpt"))
-    save_network(network, replace(card, trained_labels={}, held_out_hashes=[]), Path("old.ckpt"))
+    save_network(network, replace(card, trained_labels={}, held_out_hashes=[], training_views=0), Path("old.ckpt"))
     draw("more/C/new.png", 100)
     assert NO_RECORD in enroll("old.ckpt", "more", "new").warnings
 
