@@ -174,10 +174,13 @@ def _training_share(labels: np.ndarray, folds: np.ndarray) -> float:
     return float(shares[shares > 0].mean())
 
 
+def _photos_of(dataset: LeafDataset) -> np.ndarray:
+    return np.repeat(np.arange(len(dataset)), dataset.store.counts[dataset.rows])
+
+
 def leaves_of(dataset: LeafDataset) -> tuple[np.ndarray, np.ndarray]:
     """For each of a data set's squares, its photo's index and its traits."""
-    photos = np.repeat(np.arange(len(dataset)), dataset.store.counts[dataset.rows])
-    return photos, dataset.store.traits[dataset.store.squares_of(dataset.rows)]
+    return _photos_of(dataset), dataset.store.traits[dataset.store.squares_of(dataset.rows)]
 
 
 def own_squares(dataset: LeafDataset, task: str) -> Iterator[tuple[Squares, np.ndarray]]:
@@ -199,10 +202,8 @@ def fitting_extractor(network: PrototypeNetwork, store: ImageStore) -> Extractor
 def _extract_features(
     network: PrototypeNetwork, dataset: LeafDataset, views: int, relighting: float, search: PrototypeSearch
 ) -> None:
-    extract, hashes = (
-        fitting_extractor(network, dataset.store),
-        [dataset.hashes[photo] for photo in leaves_of(dataset)[0]],
-    )
+    extract = fitting_extractor(network, dataset.store)
+    hashes = [dataset.hashes[photo] for photo in _photos_of(dataset)]
     # Chosen and lit by their contents, so that the order of the images and the number of processes do not matter.
     relit = np.argsort(hashes, kind="stable")[: MOST_RELIT if relighting else 0]
     noise_scale = (relighting * len(hashes) / max(len(relit), 1)) ** 0.5
@@ -219,9 +220,7 @@ def _extract_features(
 def add_images(network: PrototypeNetwork, taxonomy: Taxonomy, dataset: LeafDataset, views: int) -> None:
     """Take more images into the class means, in place. `taxonomy` holds the network's classes, then any new ones."""
     new_classes, extract = len(taxonomy) - len(network.class_counts), fitting_extractor(network, dataset.store)
-    labels = taxonomy.positions(dataset.taxonomy.classes[label] for label in dataset.index.labels)[
-        leaves_of(dataset)[0]
-    ]
+    labels = taxonomy.positions(dataset.taxonomy.classes[label] for label in dataset.index.labels)[_photos_of(dataset)]
     counts = pad(network.class_counts, (0, new_classes))
     sums = pad(network.class_means, (0, 0, 0, new_classes)) * counts[:, None]
     for squares, positions in own_squares(dataset, "Enrolling"):

@@ -1,5 +1,6 @@
 """Running a network with torch."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,8 @@ class Scorer:
     """Gives what `Graph` gives, in float32 on any device. A frozen network takes its faster path, and the `cache`."""
 
     def __init__(self, network: Network, cache: FeatureCache | None = None) -> None:
+        if network.bank.prototypes.dtype != torch.float32:  # It was trained in a true half or double precision.
+            network = copy.deepcopy(network).float()
         self.network = network
         self.extract = Extractor(network, cache) if isinstance(network, PrototypeNetwork) else None
 

@@ -1,6 +1,5 @@
 """One pass over labelled images, in one process or many, with each image counted once."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -77,7 +76,6 @@ class Evaluator:
                 raise LeafnetError("LeafClassifier scores one loader at a time. Return a single DataLoader.")
             loader = loader[0]
         self.weights, self.device = weights_checksum(network.state_dict()), network.bank.prototypes.device
-        self.network = network if network.bank.prototypes.dtype == torch.float32 else copy.deepcopy(network).float()
         self.card, self.loader, self.keep, self.shard = card, loader, keep, Shard(loader)
         self.paths: list[str] | None = None
         self.is_scored: np.ndarray | None = None
@@ -100,7 +98,7 @@ class Evaluator:
         positions = np.zeros(len(data.taxonomy), dtype=np.int64)
         positions[present] = card.taxonomy.positions(data.taxonomy.classes[label] for label in present)
         self.positions = torch.from_numpy(positions).to(self.device)
-        self.scorer = Scorer(self.network, cache)
+        self.scorer = Scorer(network, cache)
         self.metric = RankAccuracy(card.taxonomy, rule).to(self.device)
         self.loss_sum = torch.zeros((), device=self.device)
         self.stride = math.ceil((self.shard.total or 1) * len(card.taxonomy) / MAX_CALIBRATION_SCORES)
@@ -151,7 +149,7 @@ class Evaluator:
 
     def run(self) -> Evaluation:
         """The whole pass, outside Lightning's loops."""
-        with evaluation_mode(self.network):
+        with evaluation_mode(self.scorer.network):
             for batch in progress(self.loader, "Scoring", unit="batch"):
                 self.add(move_data_to_device(batch, self.device))
         return self.finish()

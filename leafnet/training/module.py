@@ -1,6 +1,5 @@
 """The one LightningModule."""
 
-import copy
 import os
 import warnings
 from collections.abc import Mapping
@@ -443,8 +442,7 @@ class LeafClassifier(LightningModule):
         self.record(evaluation.loggable(stage))
 
     def on_predict_start(self) -> None:
-        is_float32 = self.bank.prototypes.dtype == torch.float32
-        self._scorer = Scorer(self.network if is_float32 else copy.deepcopy(self.network).float())
+        self._scorer = Scorer(self.network)
 
     def on_predict_end(self) -> None:
         self._scorer = None
