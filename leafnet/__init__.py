@@ -6,6 +6,8 @@ Names load on first use, so that the command line, and prediction with an export
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from leafnet.telemetry import disable_telemetry
+
 if TYPE_CHECKING:
     from leafnet.data.benchmarks import *  # noqa: F403
     from leafnet.data.datamodule import LeafDataModule as LeafDataModule
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from leafnet.nn.prototypes import PrototypeBank as PrototypeBank
     from leafnet.taxonomy import Taxonomy as Taxonomy
     from leafnet.training.module import LeafClassifier as LeafClassifier
+
+disable_telemetry()
 
 _EXPORTS = {
     "audit.tags": ["verify"],

@@ -34,11 +34,7 @@ def isolated(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("LEAFNET_CACHE", "HF_HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
             patch.setenv(name, str(home / name.lower()))
-        for name, value in {
-            "WANDB_MODE": "offline",
-            "WANDB_ERROR_REPORTING": "false",
-            "OMP_NUM_THREADS": "1",
-        }.items():
+        for name, value in {"WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}.items():
             patch.setenv(name, value)
         yield
 
