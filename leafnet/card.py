@@ -7,16 +7,10 @@ from typing import Any
 
 from leafnet.calibration import MIN_IMAGES, Calibration
 from leafnet.errors import LeafnetError
+from leafnet.migrations import FORMAT, migrate_card
 from leafnet.preprocessing import Preprocessing
 from leafnet.setups import SetUp
 from leafnet.taxonomy import Taxonomy
-
-FORMAT = 3
-
-
-def check_format(found: object, what: object) -> None:
-    if found not in range(1, FORMAT + 1):
-        raise LeafnetError(f"{what} has format {found}, and this leafnet reads formats 1 to {FORMAT}. Upgrade leafnet.")
 
 
 @dataclass
@@ -32,6 +26,7 @@ class ModelCard:
         trained_signatures: What recognises a training image that was saved again, from `copies.packed`.
         training_views: For frozen prototypes, how many views of a leaf go into its class's mean. 0 before format 3.
         setup: For frozen prototypes on leaves that were found, the set-up of the training photos.
+        finder_version: The version of the leaf finder that cut out its training leaves. None if it uses photos whole.
     """
 
     taxonomy: Taxonomy
@@ -45,6 +40,7 @@ class ModelCard:
     trained_signatures: str = ""
     training_views: int = 0
     setup: SetUp | None = None
+    finder_version: int | None = None
 
     def note_images(self, rows: Iterable[Mapping[str, str]]) -> None:
         """Record what enrolment needs to know, from rows with a `hash`, a `label` and a `split`, as in split.csv."""
@@ -77,19 +73,12 @@ class ModelCard:
     @classmethod
     def from_json(cls, text: str | bytes, source: object = "The model") -> "ModelCard":
         fields = json.loads(text)
-        check_format(version := fields.pop("format", None), source)
-        if version == 1 and fields["network"]["kind"] == "prototypes":
-            fields["network"]["class_tokens"] = False
-        if version < 3 and fields["network"]["kind"] == "prototypes":  # Only a plain ViT gave class tokens then.
-            backbones = fields["network"]["backbones"]
-            fields["network"]["backbones"] = [
-                [{"name": name, "vit_tokens_only": True}, size] for name, size in backbones
-            ]
+        migrate_card(fields, source)
         return cls(
             taxonomy=Taxonomy(**fields.pop("taxonomy")),
             preprocessing=Preprocessing(**fields.pop("preprocessing")),
             calibration=Calibration(**found) if (found := fields.pop("calibration")) else None,
-            setup=SetUp(**found) if (found := fields.pop("setup", None)) else None,
+            setup=SetUp(**found) if (found := fields.pop("setup")) else None,
             **fields,
         )
 

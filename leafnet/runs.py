@@ -15,9 +15,9 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from leafnet.card import FORMAT, check_format
 from leafnet.errors import LeafnetError, listing
 from leafnet.files import write_json, write_text
+from leafnet.migrations import FORMAT, check_format
 from leafnet.tables import read_csv, write_csv
 
 HEADER = "# leafnet run, format "

@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -57,6 +58,7 @@ class LeafDataModule(LightningDataModule):
         num_workers: Threads that decode images. By default, one for each core, up to 16.
         label_pattern: A regular expression that finds the class, or each of `levels`, in a file's name.
         find_leaves: Cut out each leaf that lies on a plain ground, and give a photo the pooled answer of its leaves.
+            If most training photos give no leaf, a fit uses every photo whole.
         sitting_by: The column or folder level that names the day, season or camera. It takes the place of the group,
             so that every score is on a sitting that the model has not seen.
         class_balance: How far training draws rare classes more often: 0 sees each image once an epoch, and 1 draws
@@ -110,6 +112,7 @@ class LeafDataModule(LightningDataModule):
         if isinstance(augmentation, dict):  # As a checkpoint holds it.
             augmentation = Augmentation(**augmentation)
         self.preprocessing = Preprocessing(image_size, framing, crop_share, find_leaves)
+        self._may_find_leaves = find_leaves
         self.batch_size, self.augmentation = batch_size, augmentation
         self.levels, self.group_by, self.taxonomy_file = levels, sitting_by or group_by, taxonomy
         self.sitting_by = sitting_by
@@ -226,6 +229,8 @@ class LeafDataModule(LightningDataModule):
         ]
         if leaves := self.summary().get("leaves"):
             lines.append("{found:,} leaves found in {photos:,} photos; {whole:,} photos used whole".format(**leaves))
+        elif self._may_find_leaves:
+            lines.append("Every photo is used whole, since no leaf was found in most of the training photos")
         return "\n  ".join(lines)
 
     def summary(self) -> dict[str, Any]:
@@ -298,9 +303,25 @@ class LeafDataModule(LightningDataModule):
         data.fingerprint, data.training_hashes, data._resident = "", [], {}
         return data
 
+    @cached_property
+    def _is_of_leaves(self) -> bool:
+        """Whether leaves are found in at least half of the training photos."""
+        self.use_leaves(True)
+        has_leaf = np.array([finding.leaves > 0 for finding in self.store.findings])[self.splits == "train"]
+        return 2 * int(has_leaf.sum()) >= len(has_leaf)
+
+    def use_leaves(self, find_leaves: bool) -> None:
+        """Cut out the leaves, or use every photo whole, as a model does. Data without `find_leaves` stays whole."""
+        if self._may_find_leaves and find_leaves != self.preprocessing.find_leaves:
+            self.preprocessing, self._resident = replace(self.preprocessing, find_leaves=find_leaves), {}
+            vars(self).pop("store", None)
+
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
+        self.use_leaves(self._may_find_leaves and self._is_of_leaves)
+        for name in ("training_hashes", "warnings"):  # Both depend on which pages the finder calls empty.
+            vars(self).pop(name, None)
         if len(np.unique(self.index.labels[self.rows("train")])) < 2:
             raise LeafnetError(
                 f"{self.index.root} ({self.index.layout}) needs training images of at least two classes."

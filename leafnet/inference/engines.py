@@ -8,6 +8,7 @@ import numpy as np
 from leafnet.card import ModelCard
 from leafnet.errors import LeafnetError
 from leafnet.images import usable_cores
+from leafnet.leaves.traits import TRAIT_COUNT
 from leafnet.runs import RunFolder
 
 CARD_PROPERTY = "leafnet"
@@ -78,6 +79,8 @@ class OnnxEngine:
         self.card = ModelCard.from_json(properties[CARD_PROPERTY], file)
 
     def __call__(self, pixels: np.ndarray, traits: np.ndarray) -> Outputs:
+        if not traits.size:  # A graph that takes traits reads zeros as a photo that is used whole.
+            traits = np.zeros((len(pixels), TRAIT_COUNT), np.float32)
         given = {"pixels": pixels, "traits": traits}
         inputs = {each.name: np.ascontiguousarray(given[each.name]) for each in self.session.get_inputs()}
         return Outputs(*self.session.run(None, inputs))

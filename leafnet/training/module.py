@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from leafnet.card import ModelCard
 from leafnet.checkpoint import CARD_KEY, Network, build_network, card_of, card_tensor, network_state, weights_checksum
 from leafnet.data.copies import packed
+from leafnet.data.datamodule import LeafDataModule
 from leafnet.data.loader import Batch
 from leafnet.data.source import DataSource, adapt
 from leafnet.distributed import sum_across_processes, world_size
@@ -23,6 +24,7 @@ from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.fit import FrozenPrototypes
 from leafnet.inference.evidence import weigh
 from leafnet.inference.torch_engine import Scorer
+from leafnet.leaves.finder import FINDER_VERSION
 from leafnet.nn.architectures import check_backbone_name, name_of, resolve
 from leafnet.nn.backbones import Backbone
 from leafnet.nn.devices import exact_float32
@@ -195,6 +197,15 @@ class LeafClassifier(LightningModule):
         speed = FastTraining(self.hparams["compile"], self.hparams["cuda_graphs"])
         return [*fit_callbacks.for_training(), speed]
 
+    def setup(self, stage: str) -> None:
+        self._match_data()
+
+    def _match_data(self) -> None:
+        """Have the DataModule cut out leaves, or use photos whole, as this model was fitted to."""
+        is_running = self._trainer is not None and self.trainer.state.status == "running"
+        if is_running and self.card and isinstance(data := given_data(self.trainer), LeafDataModule):
+            data.use_leaves(self.card.preprocessing.find_leaves)
+
     def teardown(self, stage: str) -> None:
         fit_callbacks.detach(self.trainer)
 
@@ -277,6 +288,7 @@ class LeafClassifier(LightningModule):
         self.card, self._calibrated_weights, self._weights_error = card, None, None
         if "views" in card.network:
             self.network.views = card.network["views"]
+        self._match_data()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if self.card is None:  # After `ddp_spawn` or `ddp_notebook`, this process gets the weights of its children.
@@ -329,6 +341,7 @@ class LeafClassifier(LightningModule):
         self._card.trained_hashes = list(dict.fromkeys([*self._card.trained_hashes, *data.training_hashes]))
         self._card.trained_signatures = packed(self._card.trained_signatures, data.training_signatures)
         self._card.data_fingerprint = data.fingerprint
+        self._card.finder_version = FINDER_VERSION if data.preprocessing.find_leaves else None
         if self.frozen:  # Only these can be enrolled into, and a record of millions of images would slow every save.
             self._card.note_images(data.split_table())
         self.optimization.restoring = self.evaluation = None

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch
 
 from leafnet import Backbone, Identifier, draw_leaves
-from leafnet.card import FORMAT
 from leafnet.cli.main import main
+from leafnet.migrations import FORMAT
 
 TINY = "--model.backbone test_convnext --data.image_size 32 --data.root leaves --data.test_share 0.2"
 TINY += " --trainer.accelerator cpu --trainer.precision 32"
