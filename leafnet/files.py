@@ -1,32 +1,53 @@
-"""Writing files so that a crash never leaves half of one, and finding the cache folder."""
+"""Writing files and folders so that a crash never leaves half of one, and finding the cache folder."""
 
-import glob
 import hashlib
 import json
 import os
+import shutil
+import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from leafnet.errors import LeafnetError
+from leafnet.errors import LeafnetError, listing
+
+FOLDER_LOCK = ".leafnet.lock"
 
 
-def _draft_name(path: Path) -> str:
-    return f".{path.name}.{uuid.uuid4().hex[:8]}.draft"
+def draft_name(name: str) -> str:
+    """A hidden name that no other writer has."""
+    return f".{name}.{uuid.uuid4().hex[:8]}.draft"
+
+
+def remove_drafts(folder: Path, pattern: str = "*", older_than: float | None = None) -> None:
+    """Delete what killed writers left of the names that match `pattern`.
+
+    A live writer's draft looks the same, so hold a lock that keeps writers out, or give an age in seconds.
+    """
+    for draft in folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.draft"):
+        with suppress(OSError):
+            if older_than is None or time.time() - draft.stat().st_mtime > older_than:
+                remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, or a folder with all that is in it."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     """Yield a binary file that takes the place of `path` only once it is whole and on the disk."""
-    draft = path.with_name(_draft_name(path))
+    draft = path.with_name(draft_name(path.name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        for abandoned in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
-            abandoned.unlink(missing_ok=True)
         try:
-            with draft.open("wb") as file:
+            with draft.open("w+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -40,42 +61,34 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         ) from error
 
 
-def check_overwrite(
-    path: Path, *marks: bytes, is_earlier_output: Callable[[Path], bool] | None = None, option: str = "--output"
-) -> None:
-    """Refuse, before any work is done, an output that cannot be written or that would replace someone's file.
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder, whose contents move into `folder` once they are all written. Nothing there is replaced.
 
-    A file may be replaced if it is an earlier output of this kind: one of `marks` is near its start, or
-    `is_earlier_output` says so.
+    After a kill or a full disk, `folder` therefore holds nothing that stops the same command from running again.
     """
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        if path.exists():
-            if not marks and is_earlier_output is None:
-                raise LeafnetError(f"{path} exists. Give another {option}, or move it.")
-            if not _is_replaceable(path, marks, is_earlier_output):
-                raise LeafnetError(
-                    f"{path} exists, and holds something else or has been added to. Give another {option}, or move it."
-                )
-            path.open("ab").close()  # Fails if it is read-only, or on Windows if Excel has it open.
-        # Permission bits do not show a read-only disk or a name that is too long, so a file is really made.
-        probe = next(folder for folder in path.absolute().parents if folder.exists()) / _draft_name(path)
-        probe.touch()
-        probe.unlink(missing_ok=True)
-    except OSError as error:
-        raise LeafnetError(
-            f"{path} cannot be written: {error.strerror or error}. Give another {option}, or check its permissions "
-            "and close any program that has it open."
-        ) from error
-
-
-def _is_replaceable(path: Path, marks: tuple[bytes, ...], is_earlier_output: Callable[[Path], bool] | None) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(4096)
-    if not start or any(mark in start for mark in marks):
-        return True
-    return is_earlier_output is not None and is_earlier_output(path)
+        lock = FileLock(folder / FOLDER_LOCK).acquire(timeout=0)
+    except Timeout:
+        raise LeafnetError(f"Another leafnet command is writing {folder}. Wait, or give another --output.") from None
+    draft = folder / draft_name("leafnet")
+    try:
+        with lock:
+            remove_drafts(folder, "leafnet")
+            draft.mkdir()
+            yield draft
+            names = sorted(entry.name for entry in draft.iterdir())
+            if taken := [name for name in names if (folder / name).exists()]:
+                raise LeafnetError(f"{folder} already holds {listing(taken)}. Give another --output.")
+            for name in names:
+                (draft / name).rename(folder / name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            (folder / FOLDER_LOCK).unlink()
 
 
 def as_written(text: str) -> str:

@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import re
 import sys
 import threading
 import warnings
@@ -43,9 +42,9 @@ UPRIGHT = {
 }
 # The same EXIF orientations as steps: swap the axes, then mirror the upright picture.
 SIDEWAYS, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
-SCREEN_DPI = (120, 144, 180, 192, 216)  # What screenshots and compact cameras write, and scanners do not.
-SCANNERS = re.compile("scan|series|epson|hp|hewlett|brother|fujitsu|pfu|xerox|microtek|plustek|mustek", re.IGNORECASE)
-LENS_TAGS = (ExifTags.Base.ExposureTime, ExifTags.Base.FNumber, ExifTags.Base.FocalLength)
+# What scanners offer, and whole pixels per mm. Screens, cameras and photo editors write 72, 96, 144, 180, 240 or 350.
+SCANNER_DPI = {*range(100, 12801, 50), 360, 720, 254, 508, 1016} - {350}
+EXPOSURE_TAGS = (ExifTags.Base.ExposureTime, ExifTags.Base.FNumber, ExifTags.Base.FocalLength)
 STRIP_PIXELS = 4_000_000
 
 pillow_heif.register_heif_opener()
@@ -88,7 +87,8 @@ class Picture:
 
     Attributes:
         size: `(width, height)` of the upright picture at full resolution.
-        px_per_cm: The resolution that a scanner recorded, or None.
+        px_per_cm: The resolution across the upright picture that a scanner recorded, or None.
+        pixel_aspect: A pixel's height over its width: 2 at 300 dpi across and 150 down. It is 1 without `px_per_cm`.
 
     >>> Picture(Image.new("RGB", (640, 480)), least_side=100).pixels(0.5).shape
     (240, 320, 3)
@@ -101,6 +101,7 @@ class Picture:
     def _decode(self, least_side: int) -> None:
         with _decoding(self._source, least_side, "pad") as decoded:
             image = decoded.image
+            self.px_per_cm, self.pixel_aspect = _scanner_scale(image)
             image.load()  # TIFF turns itself upright as it loads, so its size and orientation are read afterwards.
             if 0 in image.size:
                 raise UnreadableImage("an image with no pixels")
@@ -108,7 +109,6 @@ class Picture:
             self._profile = image.info.get("icc_profile")
             width, height = decoded.size if isinstance(image, JpegImageFile) else image.size
             self.size = (height, width) if self._orientation in SIDEWAYS else (width, height)
-            self.px_per_cm = _scanner_px_per_cm(image)
             # One assignment, so that another thread never sees an image with the step of another.
             self._decoded = _eight_bit(image), round(decoded.size[0] / decoded.box[2])
 
@@ -174,16 +174,21 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels[::down, ::across])
 
 
-def _scanner_px_per_cm(image: Image.Image) -> float | None:
-    """Cameras and editors write a nominal dpi (72, 96, 180, 300, 350) that says nothing of the subject's size."""
+def _scanner_scale(image: Image.Image) -> tuple[float | None, float]:
+    """`Picture`'s `px_per_cm` and `pixel_aspect`. A TIFF must not be loaded yet, since it then forgets its turn."""
     exif = image.getexif()
-    device = f"{exif.get(ExifTags.Base.Make, '')} {exif.get(ExifTags.Base.Model, '')}".strip()
-    has_lens = not exif.get_ifd(ExifTags.IFD.Exif).keys().isdisjoint(LENS_TAGS)
-    is_camera = has_lens or (bool(device) and not SCANNERS.search(device))
     across, down = (float(dpi) for dpi in image.info.get("dpi", (0, 0)))
-    if is_camera or not (99.5 <= across <= 12800 and abs(across - down) < 0.5) or round(across) in SCREEN_DPI:
-        return None
-    return round(across) / 2.54
+    is_from_exif = isinstance(image, JpegImageFile) and image.info.get("jfif_unit") not in (1, 2)
+    if is_from_exif and exif.get(ExifTags.Base.XResolution) and exif.get(ExifTags.Base.YResolution):
+        # Pillow gives the first for both.
+        down *= float(exif[ExifTags.Base.YResolution]) / float(exif[ExifTags.Base.XResolution])
+    if exif.get(ExifTags.Base.Orientation) in SIDEWAYS:
+        across, down = down, across
+    across, down = round(across, 0), round(down, 0)
+    is_photo = any(tag in exif or tag in exif.get_ifd(ExifTags.IFD.Exif) for tag in EXPOSURE_TAGS)
+    if is_photo or not {across, down} <= SCANNER_DPI:
+        return None, 1.0
+    return across / 2.54, across / down
 
 
 class _Decoded(NamedTuple):

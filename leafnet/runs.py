@@ -16,7 +16,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from leafnet.errors import LeafnetError, listing
-from leafnet.files import write_json, write_text
+from leafnet.files import remove_drafts, write_json, write_text
 from leafnet.migrations import FORMAT, check_format
 from leafnet.tables import read_csv, write_csv
 
@@ -183,6 +183,8 @@ class RunFolder:
             ) from None
         try:
             self.check_same_config(config)  # Another fit may have come and gone since the caller looked.
+            for folder in (self.path, self.checkpoint.parent):
+                remove_drafts(folder)
             if not self.checkpoint.exists():
                 for file in (self.metrics, self.newer_metrics, self.wandb_id):
                     file.unlink(missing_ok=True)

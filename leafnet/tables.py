@@ -7,13 +7,14 @@ import itertools
 import re
 import shutil
 import string
+import tempfile
 import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from decimal import Decimal
+from datetime import date, datetime, time
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TextIO
 
@@ -34,8 +35,10 @@ PATH_HEADERS = (
 # The column's letters in a worksheet's cell or merged range. A cell may leave them out.
 CELL_COLUMN = re.compile(rb'(<(?:\w+:)?(?:c|mergeCell)\b(?:[^>]*? r(?:ef)?=")?)([A-Z]*)')
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
-# A positive number that ends in a zero after its point may be a name, such as accession 1.10.
-NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?|[0-9]+(\.[0-9]*[1-9])?")
+NEGATIVE_NUMBER = re.compile(r"-[0-9]*[.,]?[0-9]+([eE][+-]?[0-9]+)?")
+# A leading zero, a positive number's last decimal zero and a positive exponent occur in names: 007, 1.10, 1E5.
+NUMBER = re.compile(r"-(0|[1-9][0-9]*)(\.[0-9]+)?|(0|[1-9][0-9]*)(\.[0-9]*[1-9])?|-?[1-9](\.[0-9]+)?[eE]-[0-9]{1,2}")
+EXCEL_DIGITS, EXCEL_FIRST_YEAR = 15, 1900
 WORKBOOK_ROWS = 1_048_576
 
 Row = Mapping[str, Any]
@@ -184,7 +187,7 @@ def _rows(path: Path, delimiter: str, encoding: str) -> NumberedRows:
         try:
             for cells in reader:
                 line = reader.line_num
-                yield line, cells
+                yield line, list(map(_unescaped, cells)) if "'" in "".join(cells) else cells
         except csv.Error as error:
             raise _BrokenQuotes(f"{path}, line {line + 1}: {error}. Check the quotation marks there.") from error
 
@@ -252,13 +255,35 @@ def _sheet_rows(sheet: "CalamineSheet") -> NumberedRows:
         yield row + 1, cells
 
 
-def typed_cell(text: str) -> str | Decimal:
-    """A user's cell for writing again: a number where that changes nothing, and else the same text.
+class UserCell(str):
+    """The text of a cell in a user's table. A workbook holds it as the number, date or boolean that it spells."""
 
-    >>> [typed_cell(text) for text in ("12", "-3.50", "007", "1.10", "=1+1")]
-    [Decimal('12'), Decimal('-3.50'), '007', '1.10', '=1+1']
-    """
-    return Decimal(text) if NUMBER.fullmatch(text) and len(text) <= 15 and str(Decimal(text)) == text else text
+    def value(self) -> str | float | bool | date | time:
+        """The same text where a conversion could change its meaning.
+
+        >>> [UserCell(text).value() for text in ("12", "1e-05", "TRUE", "2024-05-01", "007", "1.10", "1887-06-01")]
+        [12.0, 1e-05, True, datetime.date(2024, 5, 1), '007', '1.10', '1887-06-01']
+        """
+        if self in ("True", "TRUE", "False", "FALSE"):
+            return self.lower() == "true"
+        if NUMBER.fullmatch(self) and (len(self) <= EXCEL_DIGITS or repr(float(self)) == self):
+            return float(self)
+        for kind in (date, datetime, time):
+            with suppress(ValueError):
+                moment = kind.fromisoformat(self)
+                fits = getattr(moment, "year", EXCEL_FIRST_YEAR) >= EXCEL_FIRST_YEAR
+                if str(moment) == self and fits and getattr(moment, "tzinfo", None) is None:
+                    return moment
+        return str(self)
+
+
+def _escaped(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and FORMULA.match(cell) and not NEGATIVE_NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
 
 def columns_of(rows: Iterable[Row]) -> list[str]:
@@ -269,32 +294,44 @@ def _csv_lines(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
     line = io.StringIO()
     writer = csv.writer(line)
     for cells in itertools.chain[Sequence[Any]]([columns], ([row.get(name) for name in columns] for row in rows)):
-        writer.writerow(f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in cells)
+        writer.writerow(map(_escaped, cells))
         yield line.getvalue()
         line.seek(0)
         line.truncate()
 
 
 def csv_text(rows: Sequence[Row]) -> str:
-    """Rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe, which `read_csv` takes off."""
+    """Rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe, which reading takes off."""
     return "".join(_csv_lines(columns_of(rows), rows))
 
 
 def write_csv(path: Path, rows: Iterable[Row], columns: Sequence[str] | None = None) -> None:
+    with atomic_file(path) as file:
+        stream_csv(file, rows, columns)
+
+
+def stream_csv(file: IO[bytes], rows: Iterable[Row], columns: Sequence[str] | None = None) -> None:
     """Write `csv_text`. With `columns`, each row is written as it comes, and none is kept in memory."""
     if columns is None:
         rows = list(rows)
         columns = columns_of(rows)
     is_ascii = True
-    with atomic_file(path) as file:
-        for line in _csv_lines(columns, rows):
-            is_ascii &= line.isascii()
-            file.write(as_written(line).encode())
-    # Excel needs the byte order mark to show accents; other readers are spared it where it changes nothing.
-    if not is_ascii:
-        with atomic_file(path) as file, path.open("rb") as unmarked:
-            file.write(codecs.BOM_UTF8)
-            shutil.copyfileobj(unmarked, file)
+    for line in _csv_lines(columns, rows):
+        # Excel needs the byte order mark to show accents; other readers are spared it where it changes nothing.
+        if is_ascii and not line.isascii():
+            is_ascii = False
+            _prepend(file, codecs.BOM_UTF8)
+        file.write(as_written(line).encode())
+
+
+def _prepend(file: IO[bytes], start: bytes) -> None:
+    with tempfile.SpooledTemporaryFile(1 << 20) as copy:
+        file.seek(0)
+        shutil.copyfileobj(file, copy)
+        file.seek(0)
+        file.write(start)
+        copy.seek(0)
+        shutil.copyfileobj(copy, file)
 
 
 def write_workbook(file: IO[bytes], rows: Iterable[Row], columns: Sequence[str] | None = None) -> None:
@@ -312,6 +349,8 @@ def write_workbook(file: IO[bytes], rows: Iterable[Row], columns: Sequence[str] 
     sheet = book.create_sheet("leafnet")
 
     def cell(value: Any) -> Any:
+        if isinstance(value, UserCell):
+            value = value.value()
         if not isinstance(value, str) or not value:
             return None if value == "" else value
         text = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\N{REPLACEMENT CHARACTER}", as_written(value)))
@@ -340,13 +379,9 @@ def write_workbook(file: IO[bytes], rows: Iterable[Row], columns: Sequence[str] 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
     """Read back what `write_csv` wrote."""
-
-    def restore(cell: str) -> str:
-        return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
-
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            header, *rows = [[restore(cell) for cell in row] for row in csv.reader(file) if row] or [[]]
+            header, *rows = [list(map(_unescaped, row)) for row in csv.reader(file) if row] or [[]]
         if len(header) == 1 and set(header[0]) & set(DELIMITERS):
             raise ValueError("its cells are not separated by commas")
         if any(len(row) != len(header) for row in rows):

@@ -190,18 +190,6 @@ def test_nan_stops_the_run_and_keeps_the_last_good_epoch_which_changed_data_cann
     assert "cut short" in refused(*command)
 
 
-def test_a_full_disk_keeps_the_earlier_file(monkeypatch):
-    write_csv(Path("table.csv"), [{"a": 1}])
-
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr("os.fsync", full)
-    with pytest.raises(LeafnetError, match="No space left"):
-        write_csv(Path("table.csv"), [{"a": 2}])
-    assert [file.name for file in Path().iterdir()] == ["table.csv"] and read_csv(Path("table.csv")) == [{"a": "1"}]
-
-
 def test_the_bank_starts_from_class_means_and_moves_once_a_step(leaves):
     data = LeafDataModule(leaves, image_size=32)
     model = LeafClassifier("test_resnet", pretrained=False, criterion=PELLoss())

@@ -202,7 +202,12 @@ def test_a_pictures_regions_are_upright_at_any_scale(kind, orientation):
         (100, "CanoScan", False, 100 / 2.54),
         (72, None, False, None),
         (144, None, False, None),
-        (300, "NIKON", False, None),
+        (300, "KONICA MINOLTA", False, 300 / 2.54),
+        (600, "RICOH", False, 600 / 2.54),
+        (240, None, False, None),
+        (350, None, False, None),
+        (314, None, False, None),
+        (300, "NIKON", True, None),
         (300, None, True, None),
     ],
 )
@@ -214,3 +219,25 @@ def test_only_a_scanners_resolution_is_a_scale(dpi, make, exposed, expected):
         exif.get_ifd(0x8769)[0x829A] = 0.01
     Image.new("RGB", (20, 20)).save("a.jpg", dpi=(dpi, dpi), exif=exif)
     assert Picture("a.jpg", 20).px_per_cm == expected
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize(
+    ("dpi", "orientation", "expected"),
+    [((300, 150), 1, (300 / 2.54, 2)), ((300, 150), 6, (150 / 2.54, 0.5)), ((300, 72), 1, (None, 1))],
+)
+def test_pixels_that_are_not_square_have_an_aspect_in_the_upright_picture(suffix, dpi, orientation, expected):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.new("RGB", (40, 20)).save(f"a.{suffix}", dpi=dpi, exif=exif)
+    picture = Picture(f"a.{suffix}", 20)
+    assert (picture.px_per_cm, picture.pixel_aspect) == expected
+    assert picture.size == ((40, 20) if orientation == 1 else (20, 40))
+
+
+def test_both_resolutions_are_read_from_a_jpeg_that_has_them_only_in_exif():
+    exif = Image.Exif()
+    exif.update({0x011A: 300, 0x011B: 150, 0x0128: 2})
+    Image.new("RGB", (40, 20)).save("a.jpg", exif=exif)
+    picture = Picture("a.jpg", 20)
+    assert (picture.px_per_cm, picture.pixel_aspect) == (300 / 2.54, 2)

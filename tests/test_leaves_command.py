@@ -88,6 +88,18 @@ def test_a_tables_columns_carry_over_and_crops_may_be_deleted(plants):
     assert any("0_2.png" in warning for warning in index.warnings)
 
 
+def test_a_tables_cells_come_out_as_they_went_in():
+    save("a.png")
+    Path("t.csv").write_text("path,label,slope,area_cm2,source,sheet_source\na.png,+N,-3.5,big,farm,wall\n")
+    crop_leaves("t.csv", "out")
+    for table in ("leaves.csv", "labels.csv"):
+        assert ",'+N,-3.5,big,farm,wall" in Path("out", table).read_text()
+    row = read_csv(Path("out/leaves.csv"))[0]
+    assert row["sheet_area_cm2"] == "big" and "area_cm2" not in row
+    assert "area, px²" in Path("out/leaves.html").read_text(encoding="utf-8")
+    assert records("out")[0].taxonomy.classes == ("+N",)
+
+
 def test_a_missing_image_of_any_other_table_is_not_passed_over():
     write_csv(Path("in/labels.csv"), [{"path": "gone.png", "label": "a", "source": "x", "leaf": 1}])
     write_csv(Path("in/leaves.csv"), [{"path": "gone.png", "source": "x"}])

@@ -1,6 +1,7 @@
 """Answers as CSV, xlsx and JSON, with the user's own columns."""
 
 import csv
+import datetime
 import json
 import tracemalloc
 from pathlib import Path
@@ -55,6 +56,34 @@ def test_an_output_is_replaced_until_someone_types_in_it(output, quick_run, tabl
     assert "Give another --output" in refused("predict", quick_run, table, "--output", output)
 
 
+@pytest.mark.parametrize("output", ["a.csv", "a.json", "a.html"])
+def test_a_name_that_was_corrected_inside_a_cell_is_not_lost(output, quick_run, leaves, refused):
+    command = ["predict", quick_run, leaves / "images/Lobia_dentata/synthetic_3.png", "--output", output]
+    run(*command)
+    run(*command)
+    corrected = Path(output).read_bytes().replace(b"Lobia", b"Lobiu", 1)
+    Path(output).write_bytes(corrected)
+    assert "Give another --output" in refused(*command)
+    assert Path(output).read_bytes() == corrected
+
+
+@pytest.mark.parametrize("command", ["predict", "verify"])
+def test_cells_of_a_workbook_keep_their_types(command, quick_run, leaves):
+    day = datetime.datetime(2024, 5, 1)
+    values = [day, day.replace(hour=9), datetime.time(9, 30), True, False, 1e-5, -2.5e-7, 1 / 3, -3.5, 123456789012345]
+    values += ["007", "1E5", "1887-06-01", "20240501T09", "12345678901234567890", "nan", "-"]
+    headings = [f"c{number}" for number in range(len(values))]
+    book = openpyxl.Workbook()
+    book.active.append(["path", "tag", *headings])
+    book.active.append([str(leaves / "images/Lobia_dentata/synthetic_3.png"), "Lobia dentata", *values])
+    book.save("in.xlsx")
+    for output in ("out.xlsx", "out.csv"):
+        run(command, quick_run, "in.xlsx --output", output)
+    found = dict(zip(*openpyxl.load_workbook("out.xlsx").active.values, strict=True))
+    assert [(found[name], type(found[name])) for name in headings] == [(value, type(value)) for value in values]
+    assert ",2024-05-01,2024-05-01 09:00:00,09:30:00,True,False,1e-05,-2.5e-07," in Path("out.csv").read_text()
+
+
 @pytest.mark.parametrize("output", ["a.csv", "a.json"])
 def test_rows_are_not_held_in_memory(output):
     tracemalloc.start()
@@ -76,3 +105,9 @@ def test_each_leaf_can_have_a_row_with_its_photos_columns(quick_run, leaves, ref
     for output in ("b.html", "b.csv"):
         assert "2 of 4 images" in refused("predict", quick_run, "a.csv --per_leaf --precision 0.99 --output", output)
     assert [row["bed"] + row["leaf"] for row in read_csv(Path("b.csv"))] == ["A1", "A2", "B", "C1", "C2", "D"]
+
+
+def test_an_accent_in_a_late_row_still_gets_the_byte_order_mark():
+    rows = [{"name": "a" * 100}] * 20_000 + [{"name": "Señal"}] * 2
+    write_table(Path("a.csv"), iter(rows), ["name"])
+    assert Path("a.csv").read_bytes().startswith(b"\xef\xbb\xbfname\r\n") and read_csv(Path("a.csv")) == rows

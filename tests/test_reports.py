@@ -51,7 +51,16 @@ def test_a_trained_runs_report_has_every_part_and_replaces_no_other_file(pel_run
     headings = " ".join(lxml.html.parse("page.html").xpath("//h2/text()"))
     assert all(word in headings for word in ("Training", "confused", "mistakes", "Calibration", "Map", "Tree"))
     Path("mine.html").write_text("mine")
-    assert "holds something else" in refused("report", pel_run, "--output mine.html")
+    assert "Give another --output" in refused("report", pel_run, "--output mine.html")
+
+
+def test_a_report_that_came_with_a_run_folder_is_kept_beside_the_new_one(quick_run):
+    shutil.copytree(quick_run, "run")
+    Path("run/report.html").write_text("with my notes")
+    for _ in range(2):
+        run("report run")
+    assert [page.read_text() for page in Path("run").glob("report-*.html")] == ["with my notes"]
+    assert lxml.html.parse("run/report.html").xpath("//h2")
 
 
 def test_the_evidence_lies_where_the_class_shows():

@@ -1,5 +1,6 @@
 """Looking for faults in a data set before it is trained on."""
 
+import json
 import math
 from collections import Counter
 from dataclasses import asdict, dataclass, field
@@ -22,9 +23,9 @@ from leafnet.errors import LeafnetError
 from leafnet.fewshot.extraction import round_to_bf16
 from leafnet.fewshot.fit import fitting_extractor, own_squares
 from leafnet.fewshot.network import PrototypeNetwork
-from leafnet.files import check_overwrite, write_json
 from leafnet.leaves.traits import GROUND_COLOUR, IS_LEAF
 from leafnet.nn.devices import find_device
+from leafnet.overwrite import write_output
 from leafnet.preprocessing import Preprocessing
 from leafnet.progress import progress
 from leafnet.report.page import write_page
@@ -109,8 +110,7 @@ class Inspection:
                 found=self,
                 picture=lambda path: thumbnail(Path(self.root, path)),
             )
-        check_overwrite(output, b'{\n  "root":')
-        write_json(output, asdict(self))
+        write_output(output, json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n")
         return output
 
 

@@ -50,7 +50,7 @@ def predict(arguments: list[str]) -> int:
     from leafnet.report.answers import check_output, is_page, write_answers_page
 
     if options.output:
-        check_output(options.output, [*options.paths, *(options.only or [])], holds_answers=True)
+        check_output(options.output, [*options.paths, *(options.only or [])])
     if options.embeddings:
         outputs.check_embeddings_file(options.embeddings)
     identifier = Identifier(options.model, options.device)

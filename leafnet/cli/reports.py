@@ -118,8 +118,11 @@ def inspect(arguments: list[str]) -> int:
         raise LeafnetError(f"--output {output} should end in .html or .json.")
 
     from leafnet.audit.inspection import inspect_data
+    from leafnet.overwrite import check_overwrite
     from leafnet.runs import RunFolder
 
+    if output:
+        check_overwrite(output)
     found = inspect_data(backbone=None if backbone == "none" else backbone, **options)
     for line in found.summary():
         print(printable(line))

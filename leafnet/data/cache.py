@@ -23,7 +23,7 @@ from filelock import FileLock
 from leafnet.data.copies import MOST_COMPARED, SIGNATURE_WIDTH, signature
 from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError
-from leafnet.files import atomic_file, cache_folder, content_hash, write_text
+from leafnet.files import atomic_file, cache_folder, content_hash, remove_drafts, write_text
 from leafnet.images import UnreadableImage, in_parallel
 from leafnet.leaves.finder import FINDER_VERSION
 from leafnet.preprocessing import Finding, Preprocessing
@@ -172,8 +172,7 @@ def _build(
     workers: int | None,
 ) -> None:
     folder, family = entry.manifest.parent, entry.manifest.name.split("-")[0]
-    for abandoned in folder.glob(f".{family}-*.draft"):  # A killed run's, for a state that may never recur.
-        abandoned.unlink()
+    remove_drafts(folder, f"{family}-*")
     # Files that have not changed since this folder's last entry are copied from it, not decoded again.
     relatives = _entries(folder, f"{family}-*")
     previous = _Entry(relatives[-1] if relatives else entry.manifest)

@@ -18,10 +18,11 @@ from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.fit import add_images, leaves_of
 from leafnet.fewshot.network import PrototypeNetwork
-from leafnet.files import check_overwrite
+from leafnet.files import atomic_folder
 from leafnet.inference.engines import is_exported, model_file
 from leafnet.inference.references import References
 from leafnet.inference.torch_engine import TorchEngine
+from leafnet.overwrite import check_overwrite
 from leafnet.runs import RunFolder
 from leafnet.setups import BACKGROUND, mostly, telling_warnings
 from leafnet.tables import read_csv
@@ -110,12 +111,15 @@ def enroll(
     )
     if store.signatures is not None:
         new_card.trained_signatures = packed(card.trained_signatures, store.signatures[rows])
-    save_network(network.cpu(), new_card, target)
-
-    if target != output:
-        References.open(file).add([labels[row] for row in rows], dataset.index.groups, dataset.first_square).save(
-            output
+    if target == output:
+        save_network(network.cpu(), new_card, target)
+    else:
+        references = References.open(file).add(
+            [labels[row] for row in rows], dataset.index.groups, dataset.first_square
         )
+        with atomic_folder(output) as draft:
+            save_network(network.cpu(), new_card, RunFolder(draft).checkpoint)
+            references.save(draft)
 
     warnings = index.warnings + leaf_warnings(index, store.findings) + _setup_warnings(card, dataset)
     if absent := sorted(set(labels) - set(merged.classes)):

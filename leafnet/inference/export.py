@@ -12,10 +12,11 @@ import torch
 
 from leafnet.data.synthetic import sample_leaves
 from leafnet.errors import LeafnetError
-from leafnet.files import atomic_file, check_overwrite
+from leafnet.files import atomic_file
 from leafnet.inference.engines import CARD_PROPERTY, OnnxEngine, Outputs, is_exported, model_file
 from leafnet.inference.references import REFERENCES_PROPERTY, References
 from leafnet.inference.torch_engine import Graph, TorchEngine
+from leafnet.overwrite import check_overwrite
 from leafnet.preprocessing import Preprocessing
 
 TOLERANCE = 2e-3

@@ -11,13 +11,13 @@ from PIL import Image
 
 from leafnet import images
 from leafnet.errors import LeafnetError
-from leafnet.files import check_overwrite
 from leafnet.inference.answers import Answer
 from leafnet.inference.inputs import Picture
 from leafnet.inference.outputs import TABLE_SUFFIXES, carried_cells, carried_names, check_table_file
 from leafnet.inference.references import SIDE, References, to_jpeg
 from leafnet.inference.verify import TagCheck, count_outcomes
-from leafnet.report.page import MARK, write_page
+from leafnet.overwrite import check_overwrite
+from leafnet.report.page import write_page
 
 PHOTO_SIDE = 480
 # A page with more would be slow to open. Its table still has every row.
@@ -66,14 +66,14 @@ def is_page(output: Path) -> bool:
     return output.suffix.lower() in (".html", ".htm")
 
 
-def check_output(output: Path, inputs: Iterable[str | os.PathLike[str]], holds_answers: bool = False) -> None:
+def check_output(output: Path, inputs: Iterable[str | os.PathLike[str]]) -> None:
     """Refuse, before any work, a table or page that cannot be written or that would replace someone's file."""
     if any(Path(path).expanduser().resolve() == output.resolve() for path in inputs):
         raise LeafnetError(f"{output} is an input. Give another --output.")
     if is_page(output):
-        check_overwrite(output, MARK.encode())
+        check_overwrite(output)
     elif output.suffix.lower() in TABLE_SUFFIXES:
-        check_table_file(output, holds_answers)
+        check_table_file(output)
     else:
         raise LeafnetError(f"--output {output} should end in .csv, .xlsx, .html or .json.")
 

@@ -11,17 +11,20 @@ import cv2
 import numpy as np
 
 from leafnet.data.readers.crops import OWN_COLUMNS, PAGE, TABLE
+from leafnet.data.readers.folders import is_clutter
 from leafnet.data.readers.naming import PLANT_HEADERS
 from leafnet.data.readers.table import find_table
 from leafnet.errors import LeafnetError
-from leafnet.files import as_written, atomic_file, check_overwrite, write_text
+from leafnet.files import as_written, atomic_file, atomic_folder, write_text
 from leafnet.images import UnreadableImage, in_parallel, usable_cores
 from leafnet.inference.inputs import Inputs, Picture, expand
+from leafnet.inference.outputs import carried_names
 from leafnet.inference.references import to_jpeg
 from leafnet.leaves.finder import Sheet, find_leaves
 from leafnet.leaves.measures import crop_box, crop_leaf, measure_leaf
+from leafnet.overwrite import check_overwrite
 from leafnet.progress import progress
-from leafnet.report.page import write_page
+from leafnet.report.page import templates
 from leafnet.tables import column_key, write_csv
 
 LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".heic", ".heif", ".avif")
@@ -65,7 +68,7 @@ class LeafFolder:
         return [row for sheet in self.sheets for row in sheet.rows]
 
     def summary(self) -> list[str]:
-        measured = [row for row in self.rows if "area_px" in row]
+        measured = [row for row in self.rows if row["leaf"]]
         photos = sum(sheet.leaves > 0 for sheet in self.sheets)
         lines = [f"Leaves found: {len(measured):,}, in {photos:,} of {len(self.sheets):,} photos."]
         if scales := sorted({f"{row['px_per_cm']:.4g}" for row in measured if "px_per_cm" in row}, key=float):
@@ -106,7 +109,7 @@ def crop_leaves(
             print(row["source"], row["leaf"], row["area_cm2"])
     """
     folder = Path(output).expanduser()
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and all(is_clutter(entry.name) for entry in folder.iterdir())):
         raise LeafnetError(f"{folder} exists, and is not an empty folder. Give another --output, or move it.")
     check_overwrite(folder / TABLE)
     if px_per_cm is not None:
@@ -114,10 +117,11 @@ def crop_leaves(
     jobs, warnings = _plan(inputs, px_per_cm, path_column, encoding)
     # Smaller previews keep the page of a large collection light enough to open.
     side = round(min(900, max(240, 9000 / math.sqrt(len(jobs)))))
-    done = in_parallel(lambda job: _crop_sheet(job, folder, side), jobs, min(usable_cores(), MOST_WORKERS))
-    result = LeafFolder(folder, list(progress(done, "Finding leaves", len(jobs))), warnings)
-    _write_tables(result, jobs)
-    write_page("leaves.html", folder / PAGE, title="Leaves", folder=result)
+    with atomic_folder(folder) as draft:
+        done = in_parallel(lambda job: _crop_sheet(job, draft, side), jobs, min(usable_cores(), MOST_WORKERS))
+        result = LeafFolder(folder, list(progress(done, "Finding leaves", len(jobs))), warnings)
+        _write_tables(result, jobs, draft)
+        write_text(draft / PAGE, templates().get_template("leaves.html").render(title="Leaves", folder=result))
     return result
 
 
@@ -222,11 +226,14 @@ def _preview(sheet: Sheet, side: int) -> bytes:
     return to_jpeg(pixels)
 
 
-def _write_tables(result: LeafFolder, jobs: list[_Job]) -> None:
+def _write_tables(result: LeafFolder, jobs: list[_Job], folder: Path) -> None:
     """leaves.csv; and labels.csv, with the columns of the user's table as they were, for `fit` to read."""
     headings = {column_key(heading) for job in jobs for heading, _ in job.picture.cells}
     names_plants = not headings.isdisjoint(("group", *PLANT_HEADERS))
     own = {"photo_note", *(name for row in result.rows for name in row)}
+    # A measure's name in centimetres is leafnet's even where there is no scale.
+    own |= {name.removesuffix("_px") + unit for name in own if name.endswith("_px") for unit in ("_cm", "_cm2")}
+    names = carried_names(["group", *(heading for job in jobs for heading, _ in job.picture.cells)], own, "sheet_")
     labels = []
     for job, sheet in zip(jobs, result.sheets, strict=True):
         cells = {
@@ -237,14 +244,14 @@ def _write_tables(result: LeafFolder, jobs: list[_Job]) -> None:
         for row in sheet.rows:
             labels.append({"path": row["path"], **cells})
             row["photo_note"] = "; ".join(sheet.notes)
-            row |= {f"sheet_{name}" if column_key(name) in own else name: cell for name, cell in cells.items()}
+            row |= {names[heading]: cell for heading, cell in cells.items()}
     if not labels:
-        write_text(result.path / TABLE, ",".join(OWN_COLUMNS) + "\r\n")
+        write_text(folder / TABLE, ",".join(OWN_COLUMNS) + "\r\n")
         return
     # The fullest row sets the order of the columns, so that it does not depend on which photo comes first.
     rows = result.rows
     fullest = max(rows, key=len)
     blank = dict.fromkeys(fullest)
-    write_csv(result.path / TABLE, [blank | row for row in rows])
+    write_csv(folder / TABLE, [blank | row for row in rows])
     if headings:
-        write_csv(result.path / "labels.csv", labels)
+        write_csv(folder / "labels.csv", labels)

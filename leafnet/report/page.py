@@ -6,11 +6,9 @@ from typing import Any
 
 import jinja2
 
-from leafnet.files import check_overwrite, write_text
+from leafnet.overwrite import write_output
 from leafnet.report.pictures import data_url
 from leafnet.tables import columns_of
-
-MARK = '<meta name="generator" content="leafnet">'
 
 
 def chance(probability: float | None) -> str:
@@ -41,7 +39,5 @@ def templates() -> jinja2.Environment:
 
 
 def write_page(template: str, output: Path, **values: Any) -> Path:
-    """Fill a template. Only an earlier page of leafnet's is ever replaced."""
-    check_overwrite(output, MARK.encode())
-    write_text(output, templates().get_template(template).render(values))
+    write_output(output, templates().get_template(template).render(values))
     return output

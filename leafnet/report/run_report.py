@@ -1,5 +1,7 @@
 """The report of a run, of a test of it, or of an enrolled model."""
 
+import itertools
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from leafnet.images import UnreadableImage
 from leafnet.inference.held_out import read_scores
 from leafnet.inference.synonyms import CAUTION, SCALE, find_synonyms
+from leafnet.overwrite import may_replace
 from leafnet.report import charts
 from leafnet.report.answers import Photo, show_photo
 from leafnet.report.evidence import heat_map
@@ -31,7 +34,7 @@ def write_report(folder: RunFolder, output: Path | None = None) -> Path:
         facts.append(f"{method_of(settings, list(taxonomy.ranks))}, {settings['model.backbone']}")
     return write_page(
         "report.html",
-        output or folder.path / "report.html",
+        output or _own_report(folder),
         title=folder.path.resolve().name,
         facts=[fact for fact in facts if fact],
         numbers=numbers,
@@ -52,6 +55,16 @@ def write_report(folder: RunFolder, output: Path | None = None) -> Path:
         class_map=charts.scatter(numbers.class_map(), taxonomy.classes, kinds),
         class_tree=charts.tree(numbers.class_tree()),
     )
+
+
+def _own_report(folder: RunFolder) -> Path:
+    """The folder's report.html. One that came with the folder from another place, or was edited, is moved aside."""
+    page = folder.path / "report.html"
+    if not may_replace(page):
+        names = (page.with_stem(f"report-earlier-{number}") for number in itertools.count(1))
+        earlier = page.rename(next(name for name in names if not name.exists()))
+        print(f"The earlier {page.name} was kept as {earlier}.", file=sys.stderr)
+    return page
 
 
 def _sheets(numbers: RunNumbers) -> list[Photo]:

@@ -13,6 +13,7 @@ from leafnet.data.datamodule import LeafDataModule
 from leafnet.data.source import adapt
 from leafnet.distributed import explained_failures
 from leafnet.errors import LeafnetError, listing
+from leafnet.files import atomic_folder
 from leafnet.inference.engines import model_file
 from leafnet.nn.metrics import RankRule
 from leafnet.results import Results, count_verdicts, partial_warnings
@@ -93,8 +94,9 @@ def score_run(
     results["model"], results["verdicts"] = str(file.resolve()), count_verdicts(classifier.evaluation.kept)
     results["data"] = source.summary()
     if folder:
-        write_csv(folder.predictions, classifier.evaluation.kept)
-        folder.write_results(results)
+        with atomic_folder(folder.path) as draft:
+            write_csv(RunFolder(draft).predictions, classifier.evaluation.kept)
+            RunFolder(draft).write_results(results)
     return results
 
 
