@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leafnet.card import ModelCard
-from leafnet.errors import LeafnetError
+from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.files import atomic_file
 from leafnet.nn.network import LinearNetwork
@@ -51,6 +51,12 @@ def weights_checksum(state: Mapping[str, Tensor]) -> int:
 
 
 def write_checkpoint(checkpoint: Mapping[str, Any], file: Path) -> None:
+    state = network_state(checkpoint["state_dict"])
+    if broken := [name for name, value in state.items() if isinstance(value, Tensor) and not value.isfinite().all()]:
+        raise LeafnetError(
+            f"The model holds NaN or infinite values, in {listing(broken, 3)}, so it was not saved. Check the "
+            "backbone's weights and, in training, lower the learning rate."
+        )
     contents = io.BytesIO()
     torch.save(checkpoint, contents)  # Written straight to a full disk, torch would hide the cause.
     with atomic_file(file) as output:

@@ -92,10 +92,40 @@ def test_a_damaged_cache_is_rebuilt(folder, part):
     assert shades() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("limit_gb", [1, 0])
+def test_zeroed_pixels_are_never_read(folder, limit_gb):
+    shades()
+    pixels = next(Path("cache").rglob("*.u8"))
+    pixels.write_bytes(bytes(pixels.stat().st_size))
+    assert shades(limit_gb=limit_gb) == shades() == [0, 1, 2, 3]
+
+
+def test_a_changed_hash_in_the_manifest_is_noticed(folder):
+    def hashes():
+        return cache.open_store(Path("d"), ["0.bmp"], Preprocessing(16)).hashes
+
+    (digest,) = hashes()
+    manifest = next(Path("cache").rglob("*.json"))
+    manifest.write_bytes(manifest.read_bytes().replace(digest.encode(), b"0" * len(digest)))
+    assert hashes() == [digest]
+
+
+def cached_bytes():
+    return sum(file.stat().st_size for file in Path("cache").rglob("*") if file.is_file())
+
+
 def test_the_cache_stays_within_its_limit(folder):
-    for size in (16, 17, 18):
-        assert shades(size, limit_gb=8e-6) == [0, 1, 2, 3]
-    assert sorted(file.stat().st_size for file in Path("cache").rglob("*.u8")) == [4 * 3 * 17**2, 4 * 3 * 18**2]
+    for size in (160, 170, 180):
+        assert shades(size, limit_gb=9e-4) == [0, 1, 2, 3] and cached_bytes() <= 9e5
+    assert sorted(file.stat().st_size for file in Path("cache").rglob("*.u8")) == [4 * 3 * 170**2, 4 * 3 * 180**2]
+
+
+def test_the_limit_counts_the_side_files_of_data_that_is_streamed(folder):
+    shades(160, limit_gb=1e-6)
+    one = cached_bytes()
+    for size in range(161, 166):
+        shades(size, limit_gb=2.5 * one / 1e9)
+    assert one < cached_bytes() <= 2.5 * one
 
 
 @pytest.mark.parametrize("limit_gb", [0, 1])

@@ -9,7 +9,8 @@ import torch
 from conftest import TINY, run, state_of
 from torch.testing import assert_close
 
-from leafnet import Identifier, Preprocessing
+from leafnet import Identifier, LeafnetError, Preprocessing
+from leafnet.checkpoint import load_network, save_network
 from leafnet.data.synthetic import sample_leaves
 from leafnet.fewshot import extraction
 from leafnet.fewshot.cache import FeatureCache
@@ -124,3 +125,48 @@ def test_the_least_recently_used_go_first_and_damage_costs_only_time():
     assert not cache.read([b"\0"])
     cache.write({b"\0": row})
     assert np.array_equal(cache.read([b"\0"])[b"\0"], row)
+
+
+def test_damage_anywhere_in_the_file_never_gives_a_wrong_row():
+    cache, random = FeatureCache(1e9), np.random.default_rng(0)
+    rows = {random.bytes(17): random.random(300, np.float32) for _ in range(8)}
+    cache.write(rows)
+    whole = cache.file.read_bytes()
+    for start in range(0, len(whole), 64):
+        cache.file.write_bytes(whole[:start] + b"\xff" * 64 + whole[start + 64 :])
+        assert all(np.array_equal(row, rows[key]) for key, row in cache.read(list(rows)).items())
+
+
+class Pooled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.pool = torch.nn.Conv2d(3, 4, 3), torch.nn.AdaptiveAvgPool2d(1)
+
+    def forward(self, images):
+        return self.pool(self.layer(images)).flatten(1)
+
+
+@pytest.mark.filterwarnings("ignore:A checkpoint cannot make")
+@pytest.mark.parametrize("change", ["forward", "pooling", "stride"])
+def test_modules_with_the_same_weights_and_other_code_share_no_features(change, extracted, monkeypatch):
+    module, images = Pooled(), torch.randint(0, 256, (2, 3, 16, 16), dtype=torch.uint8)
+    network = PrototypeNetwork(2, [(module, 16)])
+    before = Extractor(network, FeatureCache(1e9))(images)
+    extracted.clear()
+    assert torch.equal(Extractor(network, FeatureCache(1e9))(images), before) and not extracted
+    if change == "forward":
+        monkeypatch.setattr(Pooled, "forward", lambda self, images: self.layer(images).relu().mean(dim=(2, 3)))
+    elif change == "pooling":
+        module.pool = torch.nn.AdaptiveMaxPool2d(1)
+    else:
+        module.layer.stride = (2, 2)
+    after = Extractor(network, FeatureCache(1e9))(images)
+    assert torch.equal(after, Extractor(network)(images)) and not torch.equal(after, before)
+
+
+def test_a_model_that_is_not_finite_is_not_saved(quick_run):
+    network, card = load_network(quick_run / "checkpoints/last.ckpt")
+    network.bank.prototypes[0, 0] = float("nan")
+    with pytest.raises(LeafnetError, match="NaN or infinite values, in bank"):
+        save_network(network, card, Path("broken.ckpt"))
+    assert not Path("broken.ckpt").exists()

@@ -25,6 +25,7 @@ COMMANDS = {
     "report": ("reports", "report", "write a page about a run, a test or an enrolled model"),
     "compare": ("reports", "compare", "set runs side by side, with intervals and paired tests"),
     "recipes": ("reports", "recipes", "list the shipped recipes"),
+    "cache": ("cache", "cache", "show where the cache is, or empty it"),
 }
 
 

@@ -1,5 +1,6 @@
 """Unpacking archives safely."""
 
+import os
 import shutil
 import tarfile
 import zipfile
@@ -10,9 +11,10 @@ import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
-from leafnet.data.readers.folders import is_clutter
+from leafnet.cache import entry_lock, hold, read_sealed, write_sealed
+from leafnet.data.readers.folders import is_clutter, walk
 from leafnet.errors import LeafnetError
-from leafnet.files import cache_folder
+from leafnet.files import cache_folder, remove
 from leafnet.progress import progress
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -34,8 +36,26 @@ def unpack_to_cache(archive: Path) -> Path:
     stamp = UNPACKER_VERSION, archive.resolve(), status.st_size, status.st_mtime_ns
     key = xxhash.xxh3_64_hexdigest(repr(stamp).encode())
     folder = cache_folder() / "archives" / f"{archive.name.split('.')[0]}-{key}"
-    unpack(archive, folder)
+    record = folder.with_name(f"{folder.name}.json")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with entry_lock(folder.parent, folder.name):
+        hold(folder.absolute())
+        # A cluster's cleaner deletes old files one by one, and the rest would pass for the whole data set.
+        if not folder.is_dir() or read_sealed(record) != _listing(folder):
+            remove(folder)
+            unpack(archive, folder)
+            write_sealed(record, _listing(folder))
+        record.touch()
     return folder
+
+
+def _listing(folder: Path) -> bytes:
+    """Changes when a file is added, deleted or written to."""
+    digest = xxhash.xxh3_128()
+    for path in walk(folder):
+        status = (folder / path).stat()
+        digest.update(os.fsencode(f"{path}\0{status.st_size} {status.st_mtime_ns}\0"))
+    return digest.hexdigest().encode()
 
 
 def without_outer_folder(folder: Path) -> Path:

@@ -1,7 +1,7 @@
 """Images decoded once, in parallel, into a uint8 file that is rebuilt when any of them changes.
 
-An entry is `<family>-<state>.json` (each file's stamp, hash and leaves), `<family>-<state>.npz` (signatures and
-traits) and, where the images fit, `<family>-<state>.u8`.
+An entry is `<family>-<state>.json` (each file's stamp, hash and leaves, and the hashes of the other two),
+`<family>-<state>.npz` (signatures and traits) and, where the images fit, `<family>-<state>.u8`.
 The family stands for the folder and the framing; the state for every file's path, size and times.
 """
 
@@ -14,16 +14,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import BadZipFile
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
+from leafnet.cache import entry_lock, make_room, read_sealed, write_sealed
 from leafnet.data.copies import MOST_COMPARED, SIGNATURE_WIDTH, signature
 from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError
-from leafnet.files import atomic_file, cache_folder, content_hash, remove_drafts, write_text
+from leafnet.files import atomic_file, cache_folder, content_hash, remove_drafts
 from leafnet.images import UnreadableImage, in_parallel
 from leafnet.leaves.finder import FINDER_VERSION
 from leafnet.preprocessing import Finding, Preprocessing
@@ -83,15 +82,18 @@ def open_store(
     entry, limit = _Entry(folder / f"{family}-{_digest(stamps)}"), limit_gb * 1e9 * (1 - FEATURE_SHARE)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{family}.lock"):
+        with entry_lock(folder, family):
             store = entry.load(root, preprocessing)
             # The number of leaves is known only once the images have been read.
             size = (len(store.traits) if store else len(paths)) * side * side * 3
             if store is None or (store.pixels is None and size <= limit):
-                keep_pixels = size <= limit and _make_room(folder, family, size, limit)
+                keep_pixels = size <= limit and make_room(size, limit, keep=entry.manifest.stem)
+                keep_pixels = keep_pixels and size < 0.9 * shutil.disk_usage(folder).free
                 if store is None or keep_pixels:
                     _build(entry, root, paths, stamps, preprocessing, limit if keep_pixels else 0, workers)
                     store = entry.load(root, preprocessing)
+                    if limit:
+                        make_room(0, limit, keep=entry.manifest.stem)
             entry.manifest.touch()
     except OSError as error:
         raise LeafnetError(f"The image cache {folder} is unusable ({error}). Set LEAFNET_CACHE to another.") from error
@@ -122,12 +124,13 @@ class _Entry:
 
     def load(self, root: Path, preprocessing: Preprocessing) -> ImageStore | None:
         """The store, with stamps in place of its paths. What is missing or damaged is not cached."""
-        try:
-            stamps, hashes, found = json.loads(self.manifest.read_bytes())
-            with np.load(self.arrays) as arrays:
-                traits, signatures = arrays["traits"], arrays.get("signatures")
-        except (OSError, ValueError, EOFError, BadZipFile):
+        if (contents := read_sealed(self.manifest)) is None:
             return None
+        stamps, hashes, found, checksums = json.loads(contents)
+        if checksums != self.checksums():
+            return None
+        with np.load(self.arrays) as arrays:
+            traits, signatures = arrays["traits"], arrays.get("signatures")
         findings = [Finding(leaves, is_empty, tuple(problems)) for leaves, is_empty, problems in found]
         shape, pixels = (len(traits), preprocessing.stored_size, preprocessing.stored_size, 3), None
         if self.raw.exists() and self.raw.stat().st_size == np.prod(shape):
@@ -136,30 +139,14 @@ class _Entry:
             root, stamps, preprocessing, hashes, findings or [Finding()] * len(hashes), pixels, traits, signatures
         )
 
+    def checksums(self) -> list[str | None]:
+        return [content_hash(file) if file.exists() else None for file in (self.arrays, self.raw)]
+
     def delete(self) -> None:
         with suppress(OSError):  # Windows will not delete a file that another run has mapped.
             self.raw.unlink(missing_ok=True)
             self.manifest.unlink(missing_ok=True)
             self.arrays.unlink(missing_ok=True)
-
-
-def _entries(folder: Path, pattern: str = "*") -> list[Path]:
-    """Least recently used first."""
-    return sorted(folder.glob(f"{pattern}.json"), key=lambda manifest: manifest.stat().st_mtime_ns)
-
-
-def _make_room(folder: Path, family: str, size: int, limit: float) -> bool:
-    """Delete the least recently used entries until `size` more bytes fit the limit. Says if the disk has room."""
-    with suppress(FileNotFoundError):  # Another run is tidying too.
-        for manifest in _entries(folder):
-            if sum(file.stat().st_size for file in folder.glob("*.u8")) + size <= limit:
-                break
-            owner = manifest.name.split("-")[0]
-            with suppress(TimeoutError), ExitStack() as held:
-                if owner != family:
-                    held.enter_context(FileLock(folder / f"{owner}.lock", timeout=0))
-                _Entry(manifest).delete()
-    return size < 0.9 * shutil.disk_usage(folder).free
 
 
 def _build(
@@ -174,7 +161,7 @@ def _build(
     folder, family = entry.manifest.parent, entry.manifest.name.split("-")[0]
     remove_drafts(folder, f"{family}-*")
     # Files that have not changed since this folder's last entry are copied from it, not decoded again.
-    relatives = _entries(folder, f"{family}-*")
+    relatives = sorted(folder.glob(f"{family}-*.json"), key=lambda manifest: manifest.stat().st_mtime_ns)
     previous = _Entry(relatives[-1] if relatives else entry.manifest)
     old = previous.load(root, preprocessing)
     signatures = np.zeros((len(paths), SIGNATURE_WIDTH), np.float16) if len(paths) <= MOST_COMPARED else None
@@ -214,7 +201,9 @@ def _build(
         arrays["signatures"] = signatures
     with atomic_file(entry.arrays) as file:
         np.savez(file, **arrays)
-    write_text(entry.manifest, json.dumps([stamps, hashes, findings]))
+    if not pixel_limit:
+        entry.raw.unlink(missing_ok=True)  # Pixels that were found damaged must not get a new checksum.
+    write_sealed(entry.manifest, json.dumps([stamps, hashes, findings, entry.checksums()]).encode())
     if old and previous.manifest != entry.manifest and {stamp.split("\0")[0] for stamp in old.paths} <= set(paths):
         previous.delete()
 

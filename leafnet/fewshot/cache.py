@@ -7,15 +7,20 @@ from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 
+from leafnet.cache import seal, unseal
 from leafnet.files import cache_folder
 
 FILE_NAME = "features.sqlite"
+# Damage can also show as a message that is not UTF-8, or as a row too long to allocate.
+FAILURES = (sqlite3.Error, OSError, UnicodeError, MemoryError)
+PASSING_FAILURES = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_IOERR")
 
 
 class FeatureCache:
     """float32 rows by key, in one SQLite file that any number of processes share. The least recently used go first.
 
-    A cache that is locked, damaged or on a full disk only loses its benefit: nothing here raises.
+    A cache that is locked, damaged or on a full disk only loses its benefit: nothing here raises. SQLite does
+    not notice damage inside a row, so each has a checksum.
 
     Args:
         limit_bytes: The most that the rows may take. At 0 nothing is read or written.
@@ -34,26 +39,28 @@ class FeatureCache:
                 # Apart from the rows, so that marking one as used does not write it again.
                 database.execute("CREATE TABLE IF NOT EXISTS uses (key BLOB PRIMARY KEY, used REAL)")
                 yield database
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorname in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
+        except FAILURES as error:
+            if not getattr(error, "sqlite_errorname", "").startswith(PASSING_FAILURES):
                 self.file.unlink(missing_ok=True)
             raise
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         found = {}
         if self.limit_bytes and self.file.exists():
-            with suppress(sqlite3.Error, OSError), self._transaction() as database:
+            with suppress(*FAILURES), self._transaction() as database:
                 for key in keys:
-                    if row := database.execute("SELECT row FROM features WHERE key = ?", [key]).fetchone():
-                        found[key] = np.frombuffer(row[0], np.float32)
+                    row = database.execute("SELECT row FROM features WHERE key = ?", [key]).fetchone()
+                    if row and isinstance(row[0], bytes) and (contents := unseal(row[0], key)):
+                        found[key] = np.frombuffer(contents, np.float32)
                 database.executemany("REPLACE INTO uses VALUES (?, ?)", [(key, time.time()) for key in found])
         return found
 
     def write(self, rows: Mapping[bytes, np.ndarray]) -> None:
         if not (self.limit_bytes and rows):
             return
-        with suppress(sqlite3.Error, OSError), self._transaction() as database:
-            database.executemany("REPLACE INTO features VALUES (?, ?)", [(k, row.tobytes()) for k, row in rows.items()])
+        with suppress(*FAILURES), self._transaction() as database:
+            sealed = [(key, seal(row.tobytes(), key)) for key, row in rows.items()]
+            database.executemany("REPLACE INTO features VALUES (?, ?)", sealed)
             database.executemany("REPLACE INTO uses VALUES (?, ?)", [(key, time.time()) for key in rows])
             (size,) = database.execute(
                 "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"

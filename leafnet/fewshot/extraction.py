@@ -81,7 +81,8 @@ class Extractor:
     """Gives what `PrototypeNetwork.pooled` gives.
 
     A cached row is found by the very pixels and mask that entered the backbones, their weights, the pooling and the
-    arithmetic. No change to a file, the leaf finder or a setting can therefore bring back a stale one.
+    arithmetic, and by what a user's own module makes of a fixed picture. No change to a file, the leaf finder or a
+    setting can therefore bring back a stale one.
 
     Args:
         for_fitting: Use bf16 if the hardware has it and the weights were rounded for it. Answers are always worked out
@@ -106,6 +107,9 @@ class Extractor:
         digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=repr).encode())
         for tensor in self.network.backbones.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+        for backbone in self.network.backbones:
+            if backbone.has_users_code:
+                digest.update(backbone.fingerprint())
         return digest
 
     @torch.no_grad()

@@ -14,8 +14,8 @@ from timm.layers import HybridEmbed, PatchEmbed
 from torch import Tensor, nn
 
 from leafnet.errors import LeafnetError, listing
-from leafnet.nn.architectures import BackboneSource, checked_for_saving, resolve
-from leafnet.nn.devices import HAS_CHANNELS_LAST_FAULTS, PaddedPoolingProbe, evaluation_mode
+from leafnet.nn.architectures import MODULE, BackboneSource, checked_for_saving, resolve
+from leafnet.nn.devices import HAS_CHANNELS_LAST_FAULTS, PaddedPoolingProbe, evaluation_mode, exact_float32
 from leafnet.nn.open_clip import tower_weights
 
 
@@ -173,6 +173,18 @@ class Backbone(nn.Module):
         except (RuntimeError, AssertionError) as error:
             self.check_whole_patches()  # If that is the cause, its message names the sizes that work.
             raise self._wrong_size(error) from error
+
+    @property
+    def has_users_code(self) -> bool:
+        """Whether its name, options and weights may leave open what it computes."""
+        return self.name.startswith(MODULE) or not type(self.body).__module__.startswith(("timm.", "torchvision."))
+
+    def fingerprint(self) -> bytes:
+        """Its `stages` of one fixed picture, which tell apart networks that differ only in their code."""
+        picture = torch.rand(1, 3, self.image_size, self.image_size, generator=torch.Generator().manual_seed(0))
+        with evaluation_mode(self), exact_float32(self.mean.device):
+            maps, tokens = self.stages(picture.to(self.mean.device))
+        return b"".join(stage.float().cpu().numpy().tobytes() for stage in maps + tokens)
 
     def stages(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Four `[batch, channels, height, width]` maps from shallow to deep, and a transformer's class tokens."""

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
-from filelock import FileLock
 from lxml import etree
 
+from leafnet.cache import entry_lock, read_sealed, write_sealed
 from leafnet.data.readers.folders import is_clutter, subfolders
 from leafnet.errors import LeafnetError
-from leafnet.files import cache_folder, write_text
+from leafnet.files import cache_folder
 from leafnet.progress import progress
 from leafnet.tables import open_table
 from leafnet.taxonomy import clean_name
@@ -67,14 +67,12 @@ def read_xml_tree(folder: Path, root: Path, split: str = "") -> list[Observed]:
                 digest.update(os.fsencode(f"{prefix}{name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"))
     cache = cache_folder() / "xml" / f"{xxhash.xxh3_64_hexdigest(os.fsencode(folder.resolve()))}.json"
     cache.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache.with_suffix(".lock")):
-        try:
-            stamp, rows = json.loads(cache.read_bytes())
-        except (OSError, ValueError):
-            stamp = None
+    with entry_lock(cache.parent, cache.stem):
+        stamp, rows = json.loads(read_sealed(cache) or "[null, null]")
         if stamp != digest.hexdigest():
             rows = [read_xml(file) for _, file in progress(files, "Reading xml", unit="file")]
-            write_text(cache, json.dumps([digest.hexdigest(), rows]))
+            write_sealed(cache, json.dumps([digest.hexdigest(), rows]).encode())
+        cache.touch()
     return [
         Observed(path, key, (family, genus, species), organ, observation, split)
         for (path, _), (key, family, genus, species, organ, observation) in zip(files, rows, strict=True)
