@@ -18,7 +18,9 @@ from filelock import FileLock, Timeout
 from leafnet.errors import LeafnetError, listing
 from leafnet.files import remove_drafts, write_json, write_text
 from leafnet.migrations import FORMAT, check_format
+from leafnet.saved_card import saved_card
 from leafnet.tables import read_csv, write_csv
+from leafnet.taxonomy import Taxonomy
 
 HEADER = "# leafnet run, format "
 
@@ -79,6 +81,11 @@ class RunFolder:
         return self.path / "split.csv"
 
     @property
+    def sources(self) -> Path:
+        """The hashes of the local weights that the fit started from, if there were any."""
+        return self.path / "sources.json"
+
+    @property
     def predictions(self) -> Path:
         return self.path / "predictions.csv"
 
@@ -98,7 +105,7 @@ class RunFolder:
 
     def taken_names(self) -> list[str]:
         files = (self.config, self.checkpoint, self.metrics, self.split, self.predictions, self.cross_validation)
-        return [file.name for file in (*files, self.results) if file.exists()]
+        return [file.name for file in (*files, self.sources, self.results) if file.exists()]
 
     def is_run(self) -> bool:
         return self.config.is_file() and self.config.read_bytes().startswith(HEADER.encode())
@@ -153,6 +160,30 @@ class RunFolder:
             if changes := listing((f"{key}: {then.get(key)} then, {now.get(key)} now" for key in changed), 3):
                 raise LeafnetError(f"{self.path} holds a run with another config ({changes}). Use a new --run_dir.")
 
+    def check_same_sources(self, hashes: Mapping[str, str]) -> None:
+        """Refuse to resume or reprint a run whose starting weights have changed. They may have been deleted."""
+        if not (self.checkpoint.exists() and self.sources.exists()):
+            return
+        try:
+            stored = json.loads(self.sources.read_bytes())
+        except ValueError as error:
+            raise LeafnetError(f"{self.sources} is damaged. Undo any edit to it, or use a new --run_dir.") from error
+        if changed := [name for name, digest in hashes.items() if stored.get(name, digest) != digest]:
+            raise LeafnetError(
+                f"{self.path} holds an earlier fit, and the weights that it started from have changed "
+                f"({listing(changed)}). To fit from them as they are now, give the same command a new --run_dir."
+            )
+
+    def check_same_taxonomy(self, taxonomy: Taxonomy) -> None:
+        """Refuse to reprint a run if a class has since been put in another genus or family."""
+        if card := saved_card(self.checkpoint):
+            then = dict(zip(card.taxonomy.classes, card.taxonomy.lineages, strict=True))
+            if moved := [row[-1] for row in taxonomy.lineages if then.get(row[-1], row) != row]:
+                raise LeafnetError(
+                    f"{self.path} holds an earlier fit, and the taxonomy has changed ({listing(moved)}). To fit the "
+                    "data as it is now, give the same command a new --run_dir."
+                )
+
     def check_same_data(self, table: list[dict[str, Any]], with_split: bool = True) -> None:
         """Refuse to resume or reprint a run whose images, labels or split are no longer those of split.csv."""
         if not (self.checkpoint.exists() and self.split.exists()):
@@ -186,13 +217,13 @@ class RunFolder:
             for folder in (self.path, self.checkpoint.parent):
                 remove_drafts(folder)
             if not self.checkpoint.exists():
-                for file in (self.metrics, self.newer_metrics, self.wandb_id):
+                for file in (self.metrics, self.newer_metrics, self.wandb_id, self.sources):
                     file.unlink(missing_ok=True)
             yield
         finally:
             lock.release()
             if made and not self.checkpoint.exists():
-                for file in (self.path / ".lock", self.config, self.split, self.metrics):
+                for file in (self.path / ".lock", self.config, self.split, self.metrics, self.sources):
                     file.unlink(missing_ok=True)
                 for folder in (self.checkpoint.parent, *made):
                     with suppress(OSError):  # Something else is in it.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import timm
 import torch
 import torchvision
 from conftest import QUIET, TINY, TINY_FROZEN, run, state_of
+from huggingface_hub import constants as hub_constants
 from lightning.pytorch import Trainer
 from safetensors.torch import save_file
 from timm.models import _hub as timm_hub
@@ -78,6 +80,61 @@ def test_a_hub_repository_is_read_through_timm(monkeypatch):
     Backbone(json.loads(json.dumps(backbone.spec)), 32).load_state_dict(backbone.state_dict())
     with pytest.raises(LeafnetError, match="hf-hub:someone/leaves could not be read"):
         Backbone("hf-hub:someone/leaves", 32)
+
+
+def test_offline_a_cached_repository_is_read_without_retries(monkeypatch):
+    repository = Path("hub/models--someone--leaves")
+    source = timm_folder(repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr(hub_constants, "HF_HUB_CACHE", str(Path("hub").resolve()))
+    monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("The client waited to try again."))
+    with socket.socket() as closed:  # Bound and not listening, so a connection is refused.
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setattr(hub_constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(hub_constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/{revision}/{filename}")
+        backbone = Backbone("hf-hub:someone/leaves", 32)
+        backbone.load_weights()
+    assert torch.equal(backbone.body.cls_token, source.cls_token) and not hub_constants.HF_HUB_OFFLINE
+
+
+def test_weights_beside_a_config_with_another_normalisation_are_refused(leaves, refused):
+    timm_folder("published")
+    Path("published/model.safetensors").rename("blob")  # As the hub's cache keeps it.
+    Path("published/model.safetensors").symlink_to("../blob")
+    flags = "--model.backbone test_vit --model.backbone_options.depth 2 --model.weights published/model.safetensors"
+    assert "mean [0.1, 0.2, 0.3]" in refused("fit", TINY, STILL, flags, "--run_dir run --data.root", leaves)
+    for stated in ({"mean": [0.1, 0.2, 0.3]}, {"mean": [0, 0, 0], "std": [1, 1, 1]}):
+        Backbone("test_vit", 32, {"depth": 2, **stated}).load_weights("published/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "source", ["--model.weights published/model.safetensors", "--model.backbone local-dir:published"]
+)
+def test_a_run_is_not_reprinted_once_its_starting_weights_have_changed(source, leaves, refused, capsys):
+    def publish(seed):
+        torch.manual_seed(seed)
+        timm_hub.save_for_hf(timm.create_model("test_convnext"), "published", safe_serialization=True)
+
+    publish(1)
+    command = "fit", TINY, STILL, "--model.pretrained true", source, "--run_dir run --data.root", leaves
+    run(*command)
+    run(*command)
+    publish(2)
+    assert "model.safetensors). To fit from them" in refused(*command)
+    shutil.rmtree("published")
+    run(*command)
+    assert "has already finished" in capsys.readouterr().out
+
+
+def test_a_run_is_not_reprinted_once_its_taxonomy_has_changed(leaves, refused):
+    rows = [row | {"path": leaves / row["path"]} for row in read_csv(leaves / "labels.csv")]
+    write_csv(Path("table.csv"), rows)
+    run(*(command := ("fit", TINY, STILL, "--run_dir run --data.root table.csv")))
+    write_csv(Path("table.csv"), [row | {"family": "Other"} if row["genus"] == "Lobia" else row for row in rows])
+    assert "taxonomy has changed (Lobia" in refused(*command)
 
 
 class ClipTower(nn.Module):

@@ -1,6 +1,8 @@
 """The CUDA code, checked without a GPU: fake tensors know their device, and a fake process group its backend."""
 
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from leafnet import (
     Backbone,
     LeafClassifier,
     LeafDataModule,
+    LeafnetError,
     PELLoss,
     RankAccuracy,
     TaxonomicLoss,
@@ -23,9 +26,10 @@ from leafnet import (
     distributed,
 )
 from leafnet.checkpoint import build_network
+from leafnet.cli import allocator
 from leafnet.fewshot.search import PrototypeSearch
 from leafnet.nn.augment import relight, warp
-from leafnet.nn.devices import exact_float32
+from leafnet.nn.devices import exact_float32, find_device, usable_gpus
 from leafnet.training import hardware, trainer
 
 CUDA = torch.device("cuda", 0)
@@ -140,6 +144,48 @@ def test_several_gpus_are_used_only_where_the_batch_pays(monkeypatch, data, plat
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert trainer.make_trainer(options, [], [], data)["devices"] == expected
+
+
+def fake_gpus(monkeypatch, capabilities, built=("sm_75", "sm_80", "sm_90a", "sm_120", "compute_120")):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: list(built))
+    monkeypatch.setattr(trainer, "trainer_options", trainer.trainer_options(None).__or__)
+    monkeypatch.setattr(trainer, "Trainer", dict)
+
+
+def test_only_gpus_that_torch_has_kernels_for_are_chosen(monkeypatch):
+    fake_gpus(monkeypatch, [(7, 0), (8, 9), (9, 0), (10, 0), (13, 0)])
+    assert usable_gpus() == [1, 2, 4] and find_device() == torch.device("cuda", 1)
+    assert trainer.make_trainer({}, [], [])["devices"] == [1]
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx90a"])
+    assert len(usable_gpus()) == 5
+
+
+@pytest.mark.parametrize("cause", ["no kernels", "an old driver"])
+def test_a_gpu_that_cannot_run_gives_way_to_the_cpu(monkeypatch, cause):
+    fake_gpus(monkeypatch, [(7, 0)])
+    if cause == "an old driver":
+        monkeypatch.setattr(torch.cuda, "get_device_capability", Mock(side_effect=RuntimeError("too old")))
+    with pytest.warns(UserWarning, match="not built for this GPU"):
+        assert find_device().type == trainer.make_trainer({}, [], [])["accelerator"] == "cpu"
+    with pytest.raises(LeafnetError, match="not built for this GPU"):
+        find_device("cuda")
+
+
+@pytest.mark.parametrize(("most", "expected"), [(32 << 20, 32 << 20), (1 << 62, 1 << 30)])
+def test_the_allocator_gets_the_largest_threshold_that_its_glibc_takes(monkeypatch, most, expected):
+    taken = {}
+
+    def mallopt(setting, value):
+        if setting != -3 or value <= most:
+            taken[setting] = value
+
+    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", ""))
+    monkeypatch.setattr(allocator.ctypes, "CDLL", lambda name: SimpleNamespace(mallopt=mallopt))
+    allocator.keep_freed_memory()
+    assert taken[-3] == expected
 
 
 @pytest.mark.parametrize(("has_bf16", "expected"), [(True, "bf16-mixed"), (False, "16-mixed")])

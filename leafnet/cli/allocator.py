@@ -11,7 +11,9 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 1 << 30)
+        # glibc up to 2.34 ignores a value over 32 MiB. Setting the other threshold would then fix this one at 128 KiB.
+        for size in (32 << 20, 1 << 30):
+            mallopt(mmap_threshold, size)
         mallopt(trim_threshold, (1 << 31) - 1)
 
 

@@ -150,7 +150,10 @@ class Command(LightningCLI):
         """The resolved config, less what belongs to this one call, with paths that work from any folder."""
         for key in PATH_SETTINGS:
             if isinstance(value := self.config.get(key), str | Path):
-                self.config[key] = str(Path(value).expanduser().resolve())
+                path = Path(value).expanduser()
+                # The hub's cache links each file to a blob, which has no ending and no config beside it.
+                is_weights_file = key == "model.weights" and path.is_file()
+                self.config[key] = str(path.parent.resolve() / path.name if is_weights_file else path.resolve())
         config = self.config.clone()
         config.update(Namespace(ckpt_path=None, run_dir=None))
         return yaml.safe_load(self.parser.dump(config, skip_unset=False, format="yaml"))

@@ -5,10 +5,12 @@ import difflib
 import json
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 import torchvision
@@ -19,6 +21,7 @@ from torch import Tensor, nn
 from leafnet.errors import LeafnetError, listing
 from leafnet.nn import open_clip
 from leafnet.nn.devices import evaluation_mode
+from leafnet.nn.hub import cached_if_unreachable
 from leafnet.settings import class_path, from_plain, to_plain
 
 HUB, FOLDER, TORCHVISION, MODULE = "hf-hub:", "local-dir:", "torchvision/", "module:"
@@ -92,14 +95,31 @@ class Architecture:
             published = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
         return list(self.mean or published["mean"]), list(self.std or published["std"])
 
+    def check_normalisation(self, body: nn.Module, weights: Path) -> None:
+        """Refuse a file of weights whose folder's config gives another normalisation, unless the user stated one."""
+        if self.mean and self.std and not self.name.startswith((HUB, FOLDER)):
+            return
+        try:
+            beside = _from_repository(f"{FOLDER}{weights.parent}")
+        except LeafnetError:  # There is no config of timm's or open_clip's.
+            return
+        mean, std = self.normalisation(body)
+        if not (np.allclose(mean, beside.mean or mean, atol=1e-3) and np.allclose(std, beside.std or std, atol=1e-3)):
+            raise LeafnetError(
+                f"The config beside {weights} gives the mean {beside.mean} and the std {beside.std}, but {self.name} "
+                f"would use {mean} and {std}. Give --model.backbone {beside.name} instead of --model.weights, or state "
+                "the right values in --model.backbone_options.mean and .std. If the config is another model's, move it."
+            )
+
     def published_weights(self, image_size: int) -> dict[str, Tensor]:
         if self.name.startswith(TORCHVISION):
             versions = torchvision.models.get_model_weights(self.name.removeprefix(TORCHVISION))
             return versions["IMAGENET1K_V1"].get_state_dict(weights_only=True)
-        if self.is_open_clip:
-            file = _first_file(self.name, *open_clip.WEIGHT_FILES)
-            return timm.models.load_state_dict(str(file), weights_only=True)
-        return self._timm(self.name, image_size, pretrained=True).state_dict()
+        with _reading(self.name):
+            if self.is_open_clip:
+                file = _first_file(self.name, *open_clip.WEIGHT_FILES)
+                return timm.models.load_state_dict(str(file), weights_only=True)
+            return self._timm(self.name, image_size, pretrained=True).state_dict()
 
     def _timm(self, name: str, image_size: int, pretrained: bool) -> nn.Module:
         registered = timm.get_pretrained_cfg(self.model or self.name)
@@ -195,6 +215,10 @@ def _with_usual_prefix(name: str) -> str:
     return HUB + name.removeprefix("hf_hub:") if name.startswith("hf_hub:") else name
 
 
+def _reading(name: str) -> AbstractContextManager[None]:
+    return cached_if_unreachable() if name.startswith(HUB) else nullcontext()
+
+
 def _first_file(repository: str, *names: str) -> Path:
     """The first of these files that a hub repository or a folder has."""
     cause: object = f"it has no {' or '.join(names)}"
@@ -212,7 +236,8 @@ def _first_file(repository: str, *names: str) -> Path:
 
 def _from_repository(name: str) -> Architecture:
     # An open_clip repository often has a config.json as well, for the transformers library.
-    file = _first_file(name, open_clip.CONFIG_FILE, "config.json")
+    with _reading(name):
+        file = _first_file(name, open_clip.CONFIG_FILE, "config.json")
     try:
         config = json.loads(file.read_bytes())
         if file.name == open_clip.CONFIG_FILE:

@@ -79,6 +79,7 @@ class Backbone(nn.Module):
         """Load the published weights, or a local state dict of the same architecture (safetensors or torch)."""
         if file is not None:
             self.load_body(self._file_weights(Path(file).expanduser()), file)
+            self.architecture.check_normalisation(self.body, Path(file).expanduser())
         elif self.architecture.module is None:
             self.load_body(self._published_weights(), f"The download of {self.name}")
 

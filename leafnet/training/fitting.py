@@ -22,7 +22,7 @@ from leafnet.data.datamodule import LeafDataModule
 from leafnet.data.source import adapt
 from leafnet.distributed import explained_failures
 from leafnet.errors import LeafnetError
-from leafnet.files import atomic_file
+from leafnet.files import atomic_file, write_json
 from leafnet.inference.references import References
 from leafnet.results import Results, Selection, count_verdicts, partial_warnings
 from leafnet.runs import RunFolder
@@ -34,6 +34,7 @@ from leafnet.training.callbacks.recording import MetricsTable, RunRecorder
 from leafnet.training.hardware import hardware_of
 from leafnet.training.module import LeafClassifier
 from leafnet.training.optimization import finished_epochs
+from leafnet.training.sources import source_hashes
 from leafnet.training.support import accumulation_warnings, callbacks_of, refuse_unrecorded
 from leafnet.training.trainer import dashboards, make_trainer, trainer_options
 
@@ -78,12 +79,16 @@ def fit_run(
     lightning = make_trainer(options, callbacks, [metrics], trained_data=None if model.frozen else data)
     refuse_unrecorded(lightning)
     is_first = lightning.is_global_zero
+    sources = source_hashes(model.hparams, parent) if is_first else {}
+    run.check_same_sources(sources)
     if run.results.exists():
         return _finished(run, data) if is_first else None
     if isinstance(data, LeafDataModule) and not is_overridden("prepare_data", data):
         data.setup("fit")  # Before DDP starts, so that bad data is reported once and no process times out waiting.
 
     with explained_failures(), isolate_rng(include_cuda=False), run.locked(config) if is_first else nullcontext():
+        if sources and not run.checkpoint.exists():
+            write_json(run.sources, sources)
         if seed is not None:
             seed_everything(seed, workers=True, verbose=False)
         start = run.checkpoint if run.checkpoint.exists() else parent
@@ -130,6 +135,7 @@ def _finished(run: RunFolder, data: LightningDataModule) -> Any:
         run.check_same_data(
             adapt(data).split_table(), with_split=getattr(getattr(data, "index", None), "is_split", True)
         )
+        run.check_same_taxonomy(adapt(data).taxonomy)
     print(f"{run.path} has already finished.")
     return results
 

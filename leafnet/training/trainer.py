@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins import CheckpointIO, Precision
 
 from leafnet.errors import LeafnetError
+from leafnet.nn.devices import default_device, usable_gpus
 from leafnet.training.callbacks.monitoring import RunProgressBar
 from leafnet.training.callbacks.recording import AtomicCheckpoints
 from leafnet.training.hardware import default_gpus, default_precision, is_launched_by_cluster, resolve_accelerator
@@ -33,6 +34,9 @@ def make_trainer(
 ) -> Trainer:
     """`callbacks` and `loggers` join those given. `trained_data` is the DataModule, if gradient steps will be taken."""
     options = trainer_options(given)
+    gpus = list(range(torch.cuda.device_count()))
+    if options["accelerator"] == "auto" and torch.cuda.is_available():  # Lightning would take a GPU that cannot run.
+        options["accelerator"], gpus = default_device().type, usable_gpus()
     accelerator = resolve_accelerator(options["accelerator"])
     callbacks, plugins = [*_as_list(options["callbacks"]), *callbacks], _as_list(options["plugins"])
     if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
@@ -46,7 +50,8 @@ def make_trainer(
     is_left_open = (options["devices"], options["strategy"], options["num_nodes"]) == ("auto", "auto", 1)
     if accelerator == "cuda" and is_left_open and not is_launched_by_cluster():
         size = getattr(getattr(trained_data, "preprocessing", None), "image_size", 0)
-        options["devices"] = default_gpus(torch.cuda.device_count(), getattr(trained_data, "batch_size", 1), size)
+        count = default_gpus(len(gpus), getattr(trained_data, "batch_size", 1), size)
+        options["devices"] = count if len(gpus) == torch.cuda.device_count() else gpus[:count]
     if any(word in str(options["strategy"]).lower() for word in ("spawn", "fork", "notebook")):
         raise LeafnetError(f"A run folder cannot use the strategy {options['strategy']}. Use --trainer.strategy ddp.")
     # With a Checkpoint among the callbacks Lightning adds none of its own.
