@@ -56,6 +56,11 @@ def test_an_output_is_replaced_until_someone_types_in_it(output, quick_run, tabl
     assert "Give another --output" in refused("predict", quick_run, table, "--output", output)
 
 
+def test_a_row_without_an_image_is_named_by_its_line(quick_run, leaves, refused):
+    Path("t.csv").write_text(f"path,height\n,cm\n{leaves / 'images/Lobia_dentata/synthetic_3.png'},12\n")
+    assert "1 of 2 images could not be read: <line 2 names no image>" in refused("predict", quick_run, "t.csv")
+
+
 @pytest.mark.parametrize("output", ["a.csv", "a.json", "a.html"])
 def test_a_name_that_was_corrected_inside_a_cell_is_not_lost(output, quick_run, leaves, refused):
     command = ["predict", quick_run, leaves / "images/Lobia_dentata/synthetic_3.png", "--output", output]

@@ -147,8 +147,9 @@ def _table_rows(
     finder = ImageFinder(file.parent)
     places = table.places([path_column, *pooling, *claiming])
     carried = _carried_columns(table, places[0])
-    for _, row in table.whole_rows():
+    for line, row in table.whole_rows():
         cell, *others = (row[place].strip() for place in places)
+        cell = cell or f"<line {line} names no image>"
         values = dict(zip([*pooling, *claiming], map(clean_name, others), strict=True))
         path = file.parent / finder.find(cell)
         pool = _pool(names, path, file, {name: values[name] for name in pooling})
