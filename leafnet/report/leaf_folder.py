@@ -126,8 +126,13 @@ def crop_leaves(
 
 
 def _scale(value: str | float, name: str) -> float:
+    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text := str(value).strip()):
+        raise LeafnetError(
+            f"{name} is {text}, which could mean {text.replace(',', '')} or {text.replace(',', '.')}. "
+            "Write it as one of those."
+        )
     try:
-        scale = float(str(value).replace(",", "."))
+        scale = float(text.replace(",", "."))
     except ValueError:
         scale = math.nan
     if not 0.01 <= scale <= 1e6:
