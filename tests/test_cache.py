@@ -39,12 +39,14 @@ def unpacked_names():
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(bytes(file.stat().st_size))])
-def test_a_damaged_copy_of_an_archive_is_unpacked_again(damage):
+def test_a_damaged_copy_of_an_archive_is_unpacked_again(damage, capsys):
     leaf = unpack_to_cache(archive("a.zip")) / "oak/leaf.bmp"
     written = leaf.stat().st_mtime_ns
     assert unpack_to_cache(Path("a.zip")) and leaf.stat().st_mtime_ns == written
+    assert not capsys.readouterr().err
     damage(leaf)
     unpack_to_cache(Path("a.zip"))
+    assert "unpack the archive yourself" in capsys.readouterr().err
     assert leaf.read_bytes() == Path("leaf.bmp").read_bytes()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -41,8 +42,15 @@ def unpack_to_cache(archive: Path) -> Path:
     with entry_lock(folder.parent, folder.name):
         hold(folder.absolute())
         # A cluster's cleaner deletes old files one by one, and the rest would pass for the whole data set.
-        if not folder.is_dir() or read_sealed(record) != _listing(folder):
+        if folder.is_dir() and read_sealed(record) != _listing(folder):
+            # Messages name files in the copy, so a user may have tried to mend the data there.
+            print(
+                f"The cache's copy of {archive} may have changed, so it is unpacked again. To correct the data, "
+                "unpack the archive yourself and give that folder.",
+                file=sys.stderr,
+            )
             remove(folder)
+        if not folder.is_dir():
             unpack(archive, folder)
             write_sealed(record, _listing(folder))
         record.touch()
