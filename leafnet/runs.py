@@ -168,7 +168,7 @@ class RunFolder:
             stored = json.loads(self.sources.read_bytes())
         except ValueError as error:
             raise LeafnetError(f"{self.sources} is damaged. Undo any edit to it, or use a new --run_dir.") from error
-        if changed := [name for name, digest in hashes.items() if stored.get(name, digest) != digest]:
+        if changed := [name for name, digest in hashes.items() if stored.get(name) != digest]:
             raise LeafnetError(
                 f"{self.path} holds an earlier fit, and the weights that it started from have changed "
                 f"({listing(changed)}). To fit from them as they are now, give the same command a new --run_dir."
