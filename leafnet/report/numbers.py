@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from leafnet.checkpoint import load_network
+from leafnet.data.archives import is_archive, unpack_to_cache
 from leafnet.errors import LeafnetError
 from leafnet.inference.references import References, model_folder
 from leafnet.results import count_verdicts, verdict_rows
-from leafnet.runs import RunFolder
+from leafnet.runs import RunFolder, flatten
 from leafnet.statistics import reliability
 from leafnet.tables import read_csv
 
@@ -43,8 +44,16 @@ class RunNumbers:
         self.predictions = read_csv(table) if self.part else []
 
     def file(self, path: str) -> Path | None:
+        return Path(self._root, path) if self._root else None
+
+    @cached_property
+    def _root(self) -> str | None:
         root = self.results["data"].get("root")
-        return Path(root, path) if root else None
+        if root and not Path(root).exists() and self.run.is_run():
+            given = Path(flatten(self.run.read_config()).get("data.root") or "")
+            if is_archive(given):
+                unpack_to_cache(given)  # The cache dropped its copy. An unchanged archive returns to the same place.
+        return root
 
     @cached_property
     def training_counts(self) -> Counter[str]:

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from leafnet.checkpoint import read_checkpoint, write_checkpoint
+from leafnet.data.archives import is_archive
 from leafnet.data.datamodule import LeafDataModule
 from leafnet.data.source import adapt
 from leafnet.distributed import explained_failures
@@ -130,7 +131,9 @@ def _config_of(model: LeafClassifier, data: Any, trainer: Any, seed: int | None,
 
 def _finished(run: RunFolder, data: LightningDataModule) -> Any:
     results = run.read_results()
-    if run.split.exists() and Path(results["data"]["root"]).exists():  # A run can still be read without its images.
+    # The root in the results of an archive is its copy in the cache, which may have been dropped.
+    has_images = Path(results["data"]["root"]).exists() or is_archive(Path(getattr(data, "root", "")))
+    if run.split.exists() and has_images:  # A run can still be read without its images.
         # A split that leafnet drew follows from the config, which is the same, though a later release may draw another.
         run.check_same_data(
             adapt(data).split_table(), with_split=getattr(getattr(data, "index", None), "is_split", True)
