@@ -50,9 +50,14 @@ def weights_checksum(state: Mapping[str, Tensor]) -> int:
     return hash(tuple(torch.stack(sums).tolist()))
 
 
+def _is_broken(value: Tensor) -> bool:
+    """Whether it is not finite. An attention mask, which holds only 0 and minus infinity, is meant to be so."""
+    return not value.isfinite().all() and not ((value == 0) | value.isneginf()).all()
+
+
 def write_checkpoint(checkpoint: Mapping[str, Any], file: Path) -> None:
     state = network_state(checkpoint["state_dict"])
-    if broken := [name for name, value in state.items() if isinstance(value, Tensor) and not value.isfinite().all()]:
+    if broken := [name for name, value in state.items() if isinstance(value, Tensor) and _is_broken(value)]:
         raise LeafnetError(
             f"The model holds NaN or infinite values, in {listing(broken, 3)}, so it was not saved. Check the "
             "backbone's weights and, in training, lower the learning rate."

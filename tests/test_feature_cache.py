@@ -164,6 +164,13 @@ def test_modules_with_the_same_weights_and_other_code_share_no_features(change, 
     assert torch.equal(after, Extractor(network)(images)) and not torch.equal(after, before)
 
 
+def test_a_model_with_an_attention_mask_is_saved(quick_run):
+    network, card = load_network(quick_run / "checkpoints/last.ckpt")
+    network.register_buffer("mask", torch.nn.Transformer.generate_square_subsequent_mask(3))
+    save_network(network, card, Path("masked.ckpt"))
+    assert Path("masked.ckpt").exists()
+
+
 def test_a_model_that_is_not_finite_is_not_saved(quick_run):
     network, card = load_network(quick_run / "checkpoints/last.ckpt")
     network.bank.prototypes[0, 0] = float("nan")
