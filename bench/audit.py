@@ -8,7 +8,7 @@ from leafnet import LeafDataModule
 from leafnet.audit.doubts import label_doubts
 from leafnet.audit.inspection import stage_features
 from leafnet.data.cache import open_store
-from leafnet.data.copies import has_copy
+from leafnet.data.copies import recognise
 
 SETS = ("leaves100", "flowers102", "grapevine60", "leafsnap15", "trees103", "coca16", "passiflora-a")
 
@@ -23,8 +23,8 @@ def copies_found(data, folder):
         names = [f"{row}.jpg", f"{row}-half.jpg", f"{row}-half.png"]
         for name, copy, quality in zip(names, (image, half, half), (60, 75, None), strict=True):
             copy.save(folder / name, quality=quality)
-        signatures = open_store(folder, names, data.preprocessing, limit_gb=0).signatures
-        found += has_copy(signatures, data.store.signatures[[row]]).tolist()
+        store = open_store(folder, names, data.preprocessing, limit_gb=0)
+        found += [bool(recognise(store.fingerprints([copy]), data.store.fingerprints([row]))) for copy in range(3)]
     return np.mean(found)
 
 

@@ -5,109 +5,46 @@ again. On leafsnap15 each episode takes three leaves a species from one domain, 
 """
 
 import itertools
-from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
-import torch
-import yaml
 from common import parser_for, show
 from PIL import Image, ImageDraw
+from recipe import Photos, Recipe, pretrained
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from leafnet import FrozenPrototypes, LeafDataModule, Taxonomy
-from leafnet.card import ModelCard
-from leafnet.checkpoint import build_network
-from leafnet.cli.allocator import keep_freed_memory
-from leafnet.data.loader import LeafDataset
-from leafnet.fewshot.cache import FeatureCache
-from leafnet.fewshot.extraction import Extractor
-from leafnet.fewshot.fit import fit_frozen, own_squares
+from leafnet import Preprocessing
+from leafnet.decision.evidence import Evidence
+from leafnet.fewshot.features import extract_features
 from leafnet.inference.answers import answer
-from leafnet.inference.evidence import Evidence, weigh
-from leafnet.inference.torch_engine import Scorer
 from leafnet.leaves.finder import find_leaves
-from leafnet.recipes import find_config
-from leafnet.tables import read_csv
 
 SETS = ("passiflora-a", "coca16", "grapevine60", "grapevine60-sheets", "leaves100", "flowers102", "trees103")
-PARTS = ("plants", "strangers", "camera", "capture", "pasted")
+PARTS = ("plants", "camera", "capture", "pasted")
 PROBE = "vit_small_patch14_dinov2.lvd142m"
 
 
-class Scored(NamedTuple):
-    card: ModelCard
-    evidence: Evidence
-    truth: np.ndarray
-    groups: np.ndarray
-
-    def pooled(self):
-        """A row for each plant."""
-        order = np.argsort(self.groups, kind="stable")
-        groups, firsts, sizes = np.unique(self.groups[order], return_index=True, return_counts=True)
-        return Scored(self.card, self.evidence.take(order).pooled(sizes), self.truth[order][firsts], groups)
-
-    def answers(self):
-        """For each row: whether it is right, whether its short list holds the truth, its verdict and its label."""
-        found = answer(self.card, self.evidence)
-        labels, verdicts = (np.array([getattr(each, name) for each in found]) for name in ("label", "verdict"))
-        is_listed = np.array([name in each.shortlist for name, each in zip(self.truth, found, strict=True)])
-        return labels == self.truth, is_listed, verdicts, labels
+def answers(recipe, model, data, test, pooled=False):
+    """For each test photo, or each plant if they are `pooled`: its `Answer`, and whether that is right."""
+    evidence, groups = recipe.score(model, data, test), data.plants[test] if pooled else test
+    members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
+    found = [answer(model.card, Evidence.joined([evidence[row] for row in own])) for own in members]
+    truths = [None if data.store.is_empty[test[own]].all() else data.names[test[own[0]]] for own in members]
+    return [(each, each.label == truth) for each, truth in zip(found, truths, strict=True)]
 
 
-class Recipe:
-    """Fits and scores as `leafnet fit` does, but keeps the backbones loaded between episodes."""
-
-    def __init__(self, name):
-        config = yaml.safe_load(find_config(name).read_text(encoding="utf-8"))
-        self.settings, self.data_options = FrozenPrototypes(**config["model"]["frozen"]), config["data"]["init_args"]
-        spec = self.settings.network_spec(config["model"]["backbone"], self.data_options["image_size"])
-        self.network = pretrained(spec)
-
-    @cache  # noqa: B019
-    def data(self, root):
-        return LeafDataModule(root, group_by="photo" if root.name == "grapevine60" else None, **self.data_options)
-
-    def fit(self, data, rows):
-        rows = rows[~data.store.is_empty[rows]]
-        present, labels = np.unique(data.index.labels[rows], return_inverse=True)
-        index = replace(data.index, taxonomy=Taxonomy.flat([data.taxonomy.classes[label] for label in present]))
-        index.labels = np.zeros_like(index.labels)
-        index.labels[rows] = index.taxonomy.positions(data.taxonomy.classes[label] for label in present)[labels]
-        fitted = fit_frozen(self.network, self.settings, LeafDataset(index, data.store, rows, torch.device("cpu")), 0)
-        return ModelCard(index.taxonomy, data.preprocessing, {}, fitted.calibration, setup=fitted.setup)
-
-    def score(self, card, data, rows):
-        scorer, parts = Scorer(self.network, FeatureCache(data.store.feature_bytes)), []
-        for squares, _ in own_squares(data.dataset(rows), "Scoring"):
-            leaves = weigh(card, scorer(squares.images, squares.traits), squares.traits.numpy())
-            parts.append(leaves.pooled(squares.counts))
-        truth = np.array(data.taxonomy.classes)[data.index.labels[rows]]
-        truth = np.where(data.store.is_empty[rows], "(called empty)", truth)
-        return Scored(card, Evidence.joined(parts), truth, plants_of(data)[rows])
-
-    def run(self, data, train, test):
-        return self.score(self.fit(data, train), data, test)
-
-
-def pretrained(spec):
-    network = build_network(1, **spec)
-    for backbone in network.backbones:
-        backbone.load_weights()
-    return network
+def run(recipe, data, train, test, pooled=False):
+    return answers(recipe, recipe.fit(data, train), data, test, pooled)
 
 
 @cache
 def probe_features(root):
     """DINOv2-S's class token of the whole photo at 224 px."""
-    data = LeafDataModule(root, 224, crop_share=1)
+    data = Photos(root, Preprocessing(224))
     network = pretrained({"kind": "prototypes", "backbones": [(PROBE, 224)], "class_tokens": True})
-    extract = Extractor(network, FeatureCache(data.store.feature_bytes))
-    batches = own_squares(data.dataset(np.arange(len(data.index))), "Probe")
-    return torch.cat([extract(squares.images)[:, 0, -network.widths[-1] :] for squares, _ in batches]).numpy()
+    return extract_features(network, data.dataset(data.rows), views=1)[:, 0, -network.widths[-1] :]
 
 
 def probe_accuracy(root, labels, train, test):
@@ -115,12 +52,12 @@ def probe_accuracy(root, labels, train, test):
     return model.fit(features[train], labels[train]).score(features[test], labels[test])
 
 
-def plants_of(data):
-    return np.array([group or f"image {row}" for row, group in enumerate(data.index.groups)])
-
-
 def plant_episodes(data, count):
-    labels, plants, given = data.index.labels, plants_of(data), data.splits == "train"
+    labels, plants, given = (
+        data.index.labels,
+        data.plants,
+        data.index.splits == "train",
+    )
     yield np.flatnonzero(given), np.flatnonzero(~given)
     for seed in range(1, count):
         random, train = np.random.default_rng(seed), []
@@ -141,57 +78,31 @@ def percent(marks):
     return f"{100 * np.mean(marks):.1f}" if len(marks) else ""
 
 
-def joined_answers(episodes):
-    return map(np.concatenate, zip(*(scored.answers() for scored in episodes), strict=True))
-
-
 def summary(episodes, probe=None):
-    right, is_listed, verdicts, _ = joined_answers(episodes)
+    right = np.array([is_right for episode in episodes for _, is_right in episode])
     row = {"right": percent(right)}
     if probe:
         row |= {"probe": percent(probe), "error ratio": f"{(1 - right.mean()) / (1 - np.mean(probe)):.2f}"}
-    return row | {
-        "identified": percent(verdicts == "identified"),
-        "right if identified": percent(right[verdicts == "identified"]),
-        "wrong yet identified": percent(~right & (verdicts == "identified")),
-        "unknown": percent(verdicts == "unknown"),
-        "short list holds": percent(is_listed),
-        "unlike": percent(np.concatenate([scored.evidence.shift > 0 for scored in episodes])),
-    }
+    return row
 
 
 def plants(recipe, options):
     for name in options.sets:
         root = options.data / name
-        data = recipe.data(root)
+        data = recipe.photos(root)
         splits = list(plant_episodes(data, 1 if name in SETS[3:] else options.episodes))
-        episodes = [recipe.run(data, *split) for split in splits]
+        episodes = [run(recipe, data, *split) for split in splits]
         probe = [probe_accuracy(root, data.index.labels, *split) for split in splits if options.probe]
         yield {"set": name, **summary(episodes[:1], probe[:1])}
         if len(splits) > 1:
             yield {"set": f"{name}, {len(splits)} episodes", **summary(episodes, probe)}
         if name in SETS[:2]:
-            yield {"set": f"{name}, a plant's leaves pooled", **summary([episodes[0].pooled()])}
-
-
-def strangers(recipe, options):
-    """Each fifth of the classes is left out in turn."""
-    for name in options.sets:
-        data, episodes = recipe.data(options.data / name), []
-        for fifth in range(5):
-            is_known = data.index.labels % 5 != fifth
-            train, test = (
-                rows[is_known[rows] == known]
-                for rows, known in [(data.rows("train"), True), (data.rows("test"), False)]
-            )
-            episodes.append(recipe.run(data, train, test))
-        _, _, verdicts, _ = joined_answers(episodes)
-        yield {"strangers in": name} | {each: percent(verdicts == each) for each in ("identified", "unknown")}
+            yield {"set": f"{name}, a plant's leaves pooled", **summary([run(recipe, data, *splits[0], pooled=True)])}
 
 
 def leafsnap(recipe, options):
     root = options.data / "leafsnap15"
-    return root, recipe.data(root), np.array([row["domain"] for row in read_csv(root / "labels.csv")])
+    return root, recipe.photos(root), recipe.photos(root).domains
 
 
 def camera(recipe, options):
@@ -199,7 +110,7 @@ def camera(recipe, options):
     labels = data.index.labels
     for domain in ("lab", "field"):
         splits = [(three_each(labels, domains == domain, seed), np.flatnonzero(domains != domain)) for seed in range(5)]
-        episodes = [recipe.run(data, *split) for split in splits]
+        episodes = [run(recipe, data, *split) for split in splits]
         probe = [probe_accuracy(root, labels, *split) for split in splits if options.probe]
         yield {"leafsnap15, fitted on": domain, **summary(episodes, probe)}
 
@@ -210,9 +121,9 @@ def capture(recipe, options):
     labels, taken, is_identified = data.index.labels, [], []
     for odd, domain in itertools.product(np.unique(labels), ("lab", "field")):
         train = three_each(labels, (domains == domain) != (labels == odd), odd)
-        _, _, verdicts, named = recipe.run(data, train, np.flatnonzero((domains != domain) & (labels != odd))).answers()
-        taken += (named == data.taxonomy.classes[odd]).tolist()
-        is_identified += (verdicts == "identified").tolist()
+        for found, _ in run(recipe, data, train, np.flatnonzero((domains != domain) & (labels != odd))):
+            taken.append(found.label == data.index.taxonomy.classes[odd])
+            is_identified.append(found.verdict == "identified")
     yield {"go to the odd class": percent(taken), "and are identified": percent(np.logical_and(taken, is_identified))}
 
 
@@ -231,15 +142,15 @@ def pasted(recipe, options):
         for name, (size, colour) in (grounds | {"card": ((3000, 2000), (165, 125, 85))}).items():
             page = Image.new("RGB", size, colour)
             page.paste(picture, (30, 30) if name == "cut out" else (150, 150), mask)
-            if not (file := folders[name] / source.taxonomy.classes[source.index.labels[row]] / f"{row}.jpg").exists():
+            if not (file := folders[name] / source.names[row] / f"{row}.jpg").exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 page.save(file, quality=92)
-    data = recipe.data(folders["cut out"])
+    data = recipe.photos(folders["cut out"])
     everything, episodes = np.arange(len(data.index)), {name: [] for name in folders}
     for seed in range(3):
-        card = recipe.fit(data, train := three_each(data.index.labels, everything >= 0, seed))
+        model = recipe.fit(data, train := three_each(data.index.labels, everything >= 0, seed))
         for name, folder in folders.items():
-            episodes[name].append(recipe.score(card, recipe.data(folder), np.setdiff1d(everything, train)))
+            episodes[name].append(answers(recipe, model, recipe.photos(folder), np.setdiff1d(everything, train)))
     for name in folders:
         yield {"the same leaves": name, **summary(episodes[name])}
 
@@ -252,7 +163,6 @@ def main():
     parser.add_argument("--episodes", type=int, default=4, help="for the sets that name their plants")
     parser.add_argument("--probe", type=int, default=1, help="0 leaves the probe out")
     options = parser.parse_args()
-    keep_freed_memory()
     recipe = Recipe(options.recipe)
     for part in options.only:
         show(list(globals()[part](recipe, options)))

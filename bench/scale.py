@@ -6,6 +6,7 @@ Empty files stand in for images. Each figure is taken in a fresh process. Linux 
 import csv
 import os
 import resource
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -129,22 +130,18 @@ def plantclef2024(options):
 
 
 def time_prototypes():
-    import torch
-
-    from leafnet.data.splits import make_folds
-    from leafnet.fewshot.search import PrototypeSearch
+    from leafnet import PrototypeClassifier
 
     widths = [192, 384, 384, 384, 768, 768, 768, 133, 102, 123]  # quick.yaml's blocks
-    labels, started = np.arange(250_000) % 10_000, time.perf_counter()
-    folds, _ = make_folds(labels, [""] * len(labels), list(map(str, range(len(labels)))), 3, 0)
-    search = PrototypeSearch(10_000, widths, [1], labels, folds)
-    means, noise = 0.1 * torch.randn(10_000, sum(widths)), torch.randn(4096, 2, sum(widths))
-    for rows in torch.arange(len(labels)).split(256):
-        drawn = (noise[torch.randint(4096, (len(rows),))] + noise[torch.randint(4096, (len(rows),))]) / 2
-        search.add(means[labels[rows], None] + drawn, rows.tolist())
-    choice = search.choose()
-    right = (choice.logits.argmax(dim=1).numpy() == labels[choice.indices]).mean()
-    found = f"{right:.1%} right on {len(choice.indices)} cross-validated synthetic features"
+    labels, random, started = np.arange(250_000) % 10_000, np.random.default_rng(0), time.perf_counter()
+    means, noise = (random.standard_normal((rows, sum(widths)), np.float32) for rows in (10_000, 4096))
+    with tempfile.TemporaryFile() as file:
+        features = np.memmap(file, np.float32, "w+", shape=(len(labels), sum(widths)))
+    for rows in np.array_split(np.arange(len(labels)), 1000):
+        features[rows] = 0.1 * means[labels[rows]] + noise[random.integers(4096, size=(2, len(rows)))].mean(axis=0)
+    model = PrototypeClassifier(widths).fit(features, labels)
+    right = (model.held_out_.logits.argmax(axis=1) == labels[model.held_out_rows_]).mean()
+    found = f"{right:.1%} right on {len(model.held_out_rows_)} cross-validated synthetic features"
     return {"seconds": f"{time.perf_counter() - started:.0f}", "peak GB": f"{peak_gb():.2f}", "found": found}
 
 

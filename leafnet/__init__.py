@@ -31,6 +31,7 @@ _EXPORTS = {
     "data.loader": ["Batch"],
     "data.synthetic": ["draw_leaves"],
     "errors": ["LeafnetError"],
+    "fewshot.estimator": ["PrototypeClassifier"],
     "fewshot.fit": ["FrozenPrototypes"],
     "inference.answers": ["Answer"],
     "inference.enroll": ["enroll"],

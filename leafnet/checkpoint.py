@@ -1,19 +1,22 @@
 """Reading and writing checkpoints. They hold tensors and plain values only, so loading one runs no code."""
 
 import io
+import json
 import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from leafnet.card import ModelCard
+from leafnet.decision.held_out import HeldOut
 from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.files import atomic_file
+from leafnet.migrations import FORMAT, check_format, migrate_checkpoint
 from leafnet.nn.network import LinearNetwork
 
 CARD_KEY = "_extra_state"  # Where torch keeps what a module's `get_extra_state` returns.
@@ -30,13 +33,21 @@ def build_network(classes: int, kind: str, **spec: Any) -> Network:
 
 def card_tensor(card: ModelCard) -> Tensor:
     """The card as bytes, so that it goes wherever a state dict goes."""
-    return torch.frombuffer(bytearray(card.to_json().encode()), dtype=torch.uint8)
+    return _as_tensor(card.to_json().encode())
+
+
+def _as_tensor(contents: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(contents), dtype=torch.uint8)
 
 
 def card_of(state: Mapping[str, Any], source: object = "The checkpoint") -> ModelCard:
+    return ModelCard.from_json(_card_text(state, source), source)
+
+
+def _card_text(state: Mapping[str, Any], source: object) -> bytes:
     if not isinstance(state.get(CARD_KEY), Tensor):
         raise LeafnetError(f"{source} was not written by leafnet. For a backbone's weights, use --model.weights.")
-    return ModelCard.from_json(state[CARD_KEY].cpu().numpy().tobytes(), source)
+    return state[CARD_KEY].cpu().numpy().tobytes()
 
 
 def network_state(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -79,21 +90,50 @@ def read_checkpoint(file: Path) -> dict[str, Any]:
         raise LeafnetError(f"{file} holds objects that could run code, so it is not loaded.") from error
     except Exception as error:  # A damaged file fails in many ways.
         raise LeafnetError(f"{file} is damaged ({error}). Copy it again, or delete it and refit.") from error
-    card_of(checkpoint.get("state_dict", {}) if isinstance(checkpoint, dict) else {}, file)
+    migrate(checkpoint if isinstance(checkpoint, dict) else {}, file)
     return checkpoint
 
 
-def load_network(file: Path) -> tuple[Network, ModelCard]:
-    """The network of a checkpoint, ready to evaluate. It needs no data, no hub and none of the criterion's code."""
-    state = read_checkpoint(file)["state_dict"]
-    card = card_of(state, file)
+def migrate(checkpoint: dict[str, Any], file: Path) -> None:
+    """Bring the checkpoint that was read from `file` up to the present format, in place."""
+    card = json.loads(_card_text(checkpoint.get("state_dict", {}), file))
+    check_format(card.get("format"), file)
+    if card["format"] < FORMAT:
+        set_held_out(checkpoint, migrate_checkpoint(card, checkpoint.setdefault("hyper_parameters", {}), file))
+        checkpoint["state_dict"][CARD_KEY] = _as_tensor(json.dumps(card).encode())
+
+
+def held_out_of(checkpoint: Mapping[str, Any]) -> HeldOut | None:
+    """A frozen model's cross-validated scores of the leaves that it has learnt."""
+    return HeldOut.from_bytes(checkpoint["held_out"].cpu().numpy().tobytes()) if "held_out" in checkpoint else None
+
+
+def set_held_out(checkpoint: dict[str, Any], held_out: HeldOut | None) -> None:
+    if held_out:
+        checkpoint["held_out"] = _as_tensor(held_out.to_bytes())
+
+
+class SavedModel(NamedTuple):
+    network: Network
+    card: ModelCard
+    held_out: HeldOut | None = None
+
+
+def load_model(file: Path) -> SavedModel:
+    """The model of a checkpoint, ready to evaluate. It needs no data, no hub and none of the criterion's code."""
+    checkpoint = read_checkpoint(file)
+    card = card_of(checkpoint["state_dict"], file)
     network = build_network(len(card.taxonomy), **card.network)
-    network.load_state_dict(network_state(state))
-    return network.eval(), card
+    network.load_state_dict(network_state(checkpoint["state_dict"]))
+    return SavedModel(network.eval(), card, held_out_of(checkpoint))
 
 
-def save_network(network: Network, card: ModelCard, file: Path) -> None:
+def save_model(model: SavedModel, file: Path) -> None:
     """A checkpoint of the model alone, with no training state."""
-    state = {CARD_KEY: card_tensor(card), **network.state_dict(prefix=PREFIX)}
+    state = {CARD_KEY: card_tensor(model.card), **model.network.state_dict(prefix=PREFIX)}
     # Lightning refuses a checkpoint that names no version of it.
-    write_checkpoint({"state_dict": state, "pytorch-lightning_version": "2.6.0"}, file)
+    checkpoint = {"state_dict": state, "pytorch-lightning_version": "2.6.0"}
+    if model.card.network["kind"] == "prototypes":
+        checkpoint["hyper_parameters"] = {"frozen": {"views": model.card.training_views}}
+    set_held_out(checkpoint, model.held_out)
+    write_checkpoint(checkpoint, file)

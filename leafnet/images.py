@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
@@ -46,12 +47,6 @@ SIDEWAYS, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7,
 SCANNER_DPI = {*range(100, 12801, 50), 360, 720, 254, 508, 1016} - {350}
 EXPOSURE_TAGS = (ExifTags.Base.ExposureTime, ExifTags.Base.FNumber, ExifTags.Base.FocalLength)
 STRIP_PIXELS = 4_000_000
-
-pillow_heif.register_heif_opener()
-# Pillow's own limit would refuse a 1200 dpi A4 scan; MAX_PIXELS is enforced from the header instead.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", rf"Image size .* exceeds limit of {MAX_PIXELS} ", Image.DecompressionBombWarning)
 
 Framing = Literal["stretch", "crop", "pad"]
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -252,8 +247,19 @@ def holds_image(file: Path) -> bool:
         return False
 
 
+@cache
+def _set_up_pillow() -> None:
+    """Pillow has these settings only for the whole process, so they wait until leafnet first opens a file."""
+    pillow_heif.register_heif_opener()
+    # Pillow's own limit would refuse a 1200 dpi A4 scan; MAX_PIXELS is enforced from the header instead.
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    warnings.filterwarnings("ignore", rf"Image size .* exceeds limit of {MAX_PIXELS} ", Image.DecompressionBombWarning)
+
+
 @contextmanager
 def _open(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
+    _set_up_pillow()
     with Image.open(io.BytesIO(source) if isinstance(source, bytes) else Path(source), formats=FORMATS) as image:
         if isinstance(image, TiffImageFile):
             kinds = [page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(image)]

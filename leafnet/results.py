@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NotRequired, Required, TypedDict, cast
 
+from leafnet.errors import listing
 from leafnet.statistics import mistake_notes, wilson_interval
 
 # The parts of results.json that hold scores, with their titles.
@@ -21,6 +22,7 @@ class Scores(TypedDict, total=False):
     ranks: list[str]
     rank_rule: str
     left_out: int  # Images that were not scored because the model was trained on them.
+    new_classes: dict[str, Any]  # The `count`, `names` and `verdicts` of images whose classes the model lacks.
     taxonomic_distance: float
     mistake_severity: float
     by_frequency: dict[str, dict[str, Any]]
@@ -124,6 +126,12 @@ def score_notes(results: Mapping[str, Any], part: str) -> list[str]:
     scores, notes = results[part], mistake_notes(results[part])
     if scores.get("left_out"):
         notes.append(f"Left out: {scores['left_out']:,} images that the model was trained on.")
+    if new := scores.get("new_classes"):
+        verdicts = ", ".join(f"{new['verdicts'].get(verdict, 0):,} {verdict}" for verdict in reversed(VERDICTS))
+        notes.append(
+            f"Not scored: {new['count']:,} images of classes that the model lacks ({listing(new['names'])}). They were "
+            f"answered as {verdicts}. To add them, use `leafnet enroll`."
+        )
     if scores.get("unscorable"):
         notes.append(f"Not scored: {scores['unscorable']:,} images whose class has no other to learn from.")
     if scores.get("grouped") is False:

@@ -12,17 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from leafnet.errors import LeafnetError, listing
 from leafnet.files import remove_drafts, write_json, write_text
-from leafnet.migrations import FORMAT, check_format
+from leafnet.migrations import CONFIG_HEADER, FORMAT, read_config, read_results, read_split
 from leafnet.saved_card import saved_card
 from leafnet.tables import read_csv, write_csv
 from leafnet.taxonomy import Taxonomy
-
-HEADER = "# leafnet run, format "
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ class RunFolder:
 
     @property
     def cross_validation_scores(self) -> Path:
-        """Each cross-validated leaf's `logits` and `similarity` for every class, its label, photo and group."""
+        """Each cross-validated leaf's `logits` for every class, its label, photo and group."""
         return self.path / "cross_validation.npz"
 
     @property
@@ -108,21 +105,13 @@ class RunFolder:
         return [file.name for file in (*files, self.sources, self.results) if file.exists()]
 
     def is_run(self) -> bool:
-        return self.config.is_file() and self.config.read_bytes().startswith(HEADER.encode())
+        return self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER.encode())
 
     def write_config(self, text: str) -> None:
-        write_text(self.config, f"{HEADER}{FORMAT}\n{text}")
+        write_text(self.config, f"{CONFIG_HEADER}{FORMAT}\n{text}")
 
     def read_config(self) -> dict[str, Any]:
-        text = self.config.read_text(encoding="utf-8")
-        try:
-            check_format(version := int(text.splitlines()[0].removeprefix(HEADER)), self.path)
-            config = yaml.safe_load(text)
-        except (ValueError, yaml.YAMLError) as error:
-            raise LeafnetError(f"{self.config} is damaged ({error}). Undo any edit to it.") from error
-        if version == 1 and (frozen := config["model"].get("frozen")):
-            frozen.update(class_tokens=False, view_budget=None, relighting=0.0)
-        return config
+        return read_config(self.config)
 
     def read_metrics(self) -> list[dict[str, str]]:
         for file in (self.newer_metrics, self.metrics):
@@ -152,8 +141,7 @@ class RunFolder:
                     f"{self.path} is not a run, but holds {listing(taken)}. Give --run_dir a new folder."
                 )
         elif self.checkpoint.exists() or self.results.exists():
-            # Formats 1 and 2 did not record a parent.
-            then = experiment_settings({"parent": config["parent"]} | self.read_config())
+            then = experiment_settings(self.read_config())
             now = experiment_settings(config)
             # A setting that came with a later release is no change while it is switched off.
             changed = [key for key in then | now if then.get(key) != now.get(key) and (key in then or now[key])]
@@ -188,7 +176,8 @@ class RunFolder:
         """Refuse to resume or reprint a run whose images, labels or split are no longer those of split.csv."""
         if not (self.checkpoint.exists() and self.split.exists()):
             return
-        stored = read_csv(self.split)
+        stored = read_split(self.split, self.config)
+        table = [{name: row.get(name) for name in stored[0]} for row in table] if stored else table
         if not with_split:
             stored, table = ([row | {"split": ""} for row in rows] for rows in (stored, table))
         if stored == table:
@@ -235,12 +224,7 @@ class RunFolder:
     def read_results(self) -> Any:
         if not self.results.exists():
             raise LeafnetError(f"{self.path} has not finished. Run the same `leafnet fit` command to resume it.")
-        try:
-            results = json.loads(self.results.read_bytes())
-        except ValueError as error:
-            raise LeafnetError(f"{self.results} is damaged. Delete it, and run `leafnet fit` again.") from error
-        check_format(results.get("format"), self.results)
-        return results
+        return read_results(self.results)
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from leafnet.migrations import UNKNOWN
 from leafnet.taxonomy import Taxonomy
 
-UNKNOWN = "(not recorded)"
 # Arguments that are supplied when training starts, and two that torch's losses turn into `reduction`.
 NOT_SETTINGS = ("params", "optimizer", "last_epoch", "size_average", "reduce")
 

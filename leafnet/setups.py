@@ -78,22 +78,13 @@ class SetUp:
         return np.stack(found, axis=1)
 
 
-def mostly(marks: np.ndarray, labels: np.ndarray) -> list[int]:
-    """The classes in which most of the squares are marked."""
-    return np.flatnonzero(np.bincount(labels, marks) > 0.6 * np.bincount(labels)).tolist()
-
-
-def telling_backgrounds(traits: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> list[str]:
-    """A warning that names the classes whose photos have a background that the other classes' lack, if any."""
-    if (setup := SetUp.of(traits, labels)) is None:
-        return []
-    return telling_warnings([names[label] for label in mostly(setup.unlike(traits, labels)[:, BACKGROUND], labels)])
-
-
-def telling_warnings(names: list[str]) -> list[str]:
-    if not names:
+def background_warnings(unfamiliar: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> list[str]:
+    """A warning that names the classes, if any, in which most leaves have an `unfamiliar` background."""
+    confounded = np.flatnonzero(np.bincount(labels, unfamiliar[:, BACKGROUND]) > 0.6 * np.bincount(labels)).tolist()
+    if not confounded:
         return []
     return [
-        f"The background gives these classes away: {listing(names)}. They were photographed in another set-up than "
-        "the rest, so other plants in that set-up may be taken for them. Photograph every class in each set-up."
+        f"The background gives these classes away: {listing(names[label] for label in confounded)}. They were "
+        "photographed in another set-up than the rest, so other plants in that set-up may be taken for them. "
+        "Photograph every class in each set-up."
     ]

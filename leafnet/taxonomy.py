@@ -3,6 +3,7 @@
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -165,6 +166,22 @@ class Taxonomy:
                 "Classes are matched by name: rename or remove them, or add them with `leafnet enroll`."
             )
         return np.array([numbers[name] for name in wanted], dtype=np.int64)
+
+    @cached_property
+    def _spellings(self) -> tuple[dict[str, int], dict[str, int]]:
+        exact = {name: label for label, name in enumerate(self.classes)}
+        counts = Counter(map(loose_name, self.classes))
+        return exact, {loose_name(name): label for name, label in exact.items() if counts[loose_name(name)] == 1}
+
+    def find(self, name: str) -> int | None:
+        """The number of the class that a name means, whatever its case and spacing. A near miss is no match.
+
+        >>> vines = Taxonomy.flat(["Gamay", "Pinot noir"])
+        >>> vines.find("PINOT_NOIR"), vines.find("Gammay")
+        (1, None)
+        """
+        exact, loose = self._spellings
+        return exact.get(clean_name(name), loose.get(loose_name(clean_name(name))))
 
     def members(self, taxa: Iterable[str]) -> np.ndarray:
         """`[classes]` booleans: the classes that are, or lie below, one of the named taxa of any rank."""

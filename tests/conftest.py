@@ -11,7 +11,8 @@ import torch
 
 from leafnet.cli.main import main
 from leafnet.data.synthetic import draw_leaves
-from leafnet.inference.evidence import Evidence
+from leafnet.decision.calibration import CONFIDENCES, Calibration
+from leafnet.decision.evidence import Evidence
 
 TINY = "--model.backbone test_convnext --model.pretrained false --data.image_size 32 --trainer.accelerator cpu"
 TINY += " --trainer.precision 32 --trainer.enable_progress_bar false"
@@ -84,6 +85,11 @@ def in_new_process(*parts, status=0, launcher="", **environment):
 def evidence(logits, novelty=0.1):
     logits = np.array(logits)
     return Evidence.of(logits, logits)._replace(novelty=np.full(len(logits), novelty))
+
+
+def calibrated(**changes):
+    """A calibration that takes the logits at their word."""
+    return Calibration(**{"count": 100, "precisions": CONFIDENCES.tolist(), "novelty_limit": 0.5} | changes)
 
 
 def state_of(run_folder):

@@ -10,17 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TINY, evidence, run
+from conftest import TINY, calibrated, evidence, run
 from PIL import Image
 
 from leafnet import Identifier, Preprocessing, Taxonomy, enroll
-from leafnet.calibration import Calibration
 from leafnet.card import ModelCard
-from leafnet.checkpoint import load_network, save_network
+from leafnet.checkpoint import SavedModel, load_model, save_model
 from leafnet.inference.answers import OFF_LIST, answer
 from leafnet.inference.enroll import NO_RECORD
 from leafnet.inference.export import preprocessing_steps
-from leafnet.tables import read_csv, write_csv
+from leafnet.tables import read_csv, write_csv, write_workbook
 
 
 def leaf(leaves, species, number=0):
@@ -65,6 +64,19 @@ def test_earlier_answers_can_be_pooled_by_an_added_column(quick_run, leaves):
     assert [each.group for each in Identifier(quick_run).predict("a.csv", pool_by="plant")] == ["1", "1"]
 
 
+def test_a_folders_labels_table_is_read_with_it(quick_run, leaves):
+    Path("photos").mkdir()
+    for number in range(4):
+        shutil.copy(leaf(leaves, "Lobia_dentata", number), f"photos/{number}.png")
+    rows = [{"file": name, "Plant": plant} for name, plant in [("2", "B"), ("0.png", "Tree 1"), ("1.png", "tree1")]]
+    with Path("photos/labels.xlsx").open("wb") as file:
+        write_workbook(file, rows)
+    run("predict", quick_run, "photos --pool_by plant --output answers.csv")
+    found = [(Path(row["path"]).name, row["Plant"], row["group"]) for row in read_csv(Path("answers.csv"))]
+    assert found[:2] == [("0.png", "Tree 1", "Tree 1"), ("1.png", "tree1", "Tree 1")]
+    assert found[2:] == [("2.png", "B", "B"), ("3.png", "", "")]
+
+
 def test_no_file_of_a_folder_is_passed_over_in_silence(quick_run, leaves, refused, capsys):
     Path("photos").mkdir()
     Path("photos/field.txt").write_text("words")
@@ -98,10 +110,8 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(quick_run, leaves, refuse
 )
 def test_a_list_limits_the_names_and_leaves_the_confidences(probabilities, allowed, verdict, summary, safe_rank):
     lineages = [("Quercus", "Quercus alba"), ("Quercus", "Quercus robur"), ("Acer", "Acer mono")]
-    card = ModelCard(
-        Taxonomy(["genus", "species"], lineages), Preprocessing(32), {}, Calibration(99, 1, 0.98, 0.05, 0.5)
-    )
-    (found,) = answer(card, evidence(np.log([probabilities])), allowed=np.array(allowed, bool))
+    card = ModelCard(Taxonomy(["genus", "species"], lineages), Preprocessing(32), {}, calibrated())
+    found = answer(card, evidence(np.log([probabilities])), allowed=np.array(allowed, bool))
     assert (found.verdict, found.summary, found.safe_rank) == (verdict, summary, safe_rank)
     assert (found.label, found.confidence) == ("Quercus alba", probabilities[0])
     assert found.top["genus"] == [("Quercus", pytest.approx(sum(probabilities[:2])))]
@@ -110,7 +120,7 @@ def test_a_list_limits_the_names_and_leaves_the_confidences(probabilities, allow
 
 def test_the_best_listed_class_is_named_however_improbable():
     card = ModelCard(Taxonomy.flat("abc"), Preprocessing(32), {})
-    (found,) = answer(card, evidence([[5000.0, 0, 1]]), allowed=np.array([False, True, True]))
+    found = answer(card, evidence([[5000.0, 0, 1]]), allowed=np.array([False, True, True]))
     assert (found.label, found.confidence, found.top["label"]) == ("c", 0, [("c", 0), ("b", 0)])
 
 
@@ -178,7 +188,7 @@ def test_held_out_images_are_never_enrolled(photos, refused):
         draw(f"photos/A/new-{step}.png", 100 + step)
         done = enroll(f"{step}.ckpt", "photos", f"{step + 1}.ckpt")
         assert (done.added, done.repeated, done.held_out) == (1, 6 + step, 4) and NO_RECORD not in done.warnings
-    assert load_network(Path("2.ckpt"))[0].class_counts.tolist() == [5, 3]
+    assert load_model(Path("2.ckpt"))[0].class_counts.tolist() == [5, 3]
 
     for seed, path in enumerate(["train/C/0.png", "test/C/1.png", "test/D/2.png"], start=200):
         draw(f"more/{path}", seed)
@@ -202,9 +212,20 @@ def test_enrolling_refuses_an_image_with_another_label(photos, refused):
     assert "('A' then, 'B' now)" in message and "leafnet fit" in message and not Path("new").exists()
 
 
+def test_enrolling_knows_a_photo_that_was_saved_again(photos, refused):
+    Path("more/B").mkdir(parents=True)
+    for split in ("train", "test"):
+        row = next(row for row in photos if (row["label"], row["split"]) == ("A", split))
+        Image.open(f"photos/{row['path']}").save(f"more/B/{split}.tif")
+    assert "train.tif ('A' then, 'B' now)" in refused("enroll run more --output new")
+    Path("more/B").rename("more/A")
+    assert "it has 1, and 1 are val or test images" in refused("enroll run more --output new")
+
+
 def test_enrolling_warns_of_a_model_without_a_record(photos):
-    network, card = load_network(Path("run/checkpoints/last.ckpt"))
-    save_network(network, replace(card, trained_labels={}, held_out_hashes=[], training_views=0), Path("old.ckpt"))
+    network, card, _ = load_model(Path("run/checkpoints/last.ckpt"))
+    unlabelled = replace(card, trained_labels={digest: [] for digest in card.trained_labels}, held_out_hashes={})
+    save_model(SavedModel(network, unlabelled), Path("old.ckpt"))
     draw("more/C/new.png", 100)
     assert NO_RECORD in enroll("old.ckpt", "more", "new").warnings
 

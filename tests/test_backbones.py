@@ -18,7 +18,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from leafnet import Backbone, Identifier, LeafClassifier, LeafDataModule, LeafnetError, fit_run
-from leafnet.checkpoint import load_network
+from leafnet.checkpoint import load_model
 from leafnet.runs import RunFolder
 from leafnet.tables import read_csv, write_csv
 
@@ -34,7 +34,7 @@ def timm_folder(folder):
 
 
 def body_of(run_folder):
-    return load_network(RunFolder(Path(run_folder)).model)[0].backbones[0].body
+    return load_model(RunFolder(Path(run_folder)).model)[0].backbones[0].body
 
 
 def results_of(run_folder):
@@ -46,7 +46,7 @@ def test_a_timm_folder_trains_and_is_not_needed_afterwards(leaves):
     flags = "--model.backbone local-dir:published --model.pretrained true --model.backbone_options.drop_path_rate 0.2"
     run("fit", TINY, STILL, flags, "--run_dir run --data.root", leaves)
     shutil.rmtree("published")
-    backbone = load_network(RunFolder(Path("run")).model)[0].backbone
+    backbone = load_model(RunFolder(Path("run")).model)[0].backbone
     assert torch.equal(backbone.body.blocks[1].attn.qkv.weight, source.blocks[1].attn.qkv.weight)
     assert len(backbone.body.blocks) == 2 and backbone.body.blocks[1].drop_path1.drop_prob == pytest.approx(0.2)
     assert backbone.mean.flatten().tolist() == pytest.approx([0.1, 0.2, 0.3])

@@ -67,8 +67,20 @@ def test_other_data_is_scored_without_copies_of_the_training_photos(doubled, pho
         scores = score_run(model, doubled)["test"]
         assert (scores["count"], scores["left_out"]) == (36, 72)
     run("export run --output model.onnx")
-    signatures = Identifier("run").card.trained_signatures
-    assert len(signatures) > 1000 and signatures[:200].encode() not in Path("model.onnx").read_bytes()
+    signatures = Identifier("run").card.trained_hashes.popitem()[1]
+    assert len(signatures) > 500 and signatures[:200].encode() not in Path("model.onnx").read_bytes()
+
+
+def test_copies_of_what_an_earlier_run_taught_the_backbone_are_not_scored(doubled, photos):
+    shutil.copytree(photos, "own", ignore=shutil.ignore_patterns("*_2.png"))
+    run(QUICK, "own --run_dir first")
+    for file in doubled.glob("*/*.jpg"):
+        target = Path("given", "train" if "_0" in file.stem else "test", file.parent.name)
+        target.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, target)
+    run(QUICK, "given --model.weights first --model.frozen.extra_backbones [] --run_dir second")
+    scores = json.loads(Path("second/results.json").read_text())
+    assert (scores["test"]["count"], scores["test"]["left_out"]) == (18, 18)
 
 
 def test_a_file_name_that_is_not_utf8_survives_the_run_folder(photos, capsys):

@@ -26,7 +26,7 @@ def test_a_split_parts_no_group_or_copy_and_trains_every_class(images, seed):
     index, hashes = Index.from_records(Path(), ["label"], records), [str(image[2]) for image in images]
     splits = make_splits(index, hashes, share_of(index.labels, 0.3), 0.2, seed)
     assert set(index.labels[splits == "train"]) == set(index.labels)
-    folds, _ = make_folds(index.labels, index.groups, hashes, 3, seed)
+    folds = make_folds(index.labels, [units(index.groups, hashes), units(hashes)], seed)
     # Folds part a group only for a class that has no other.
     whole = units(index.groups, hashes)
     kept = [
@@ -46,10 +46,10 @@ def test_a_split_is_stratified_and_seeded(leaves):
     assert ((splits(val_share=0.4) == "test") == (splits() == "test")).all()
 
 
-def test_folds_say_when_a_class_has_one_plant():
-    labels, hashes = np.array([0, 0, 0, 1, 1, 1, 1, 2]), list("abcdefgh")
-    folds, parted = make_folds(labels, ["p", "p", "p", "q", "q", "r", "r", "s"], hashes, 3, 0)
-    assert parted == 1 and len(set(folds[:3])) == 3 and folds[3] == folds[4] != folds[5] == folds[6]
+def test_only_a_class_with_one_plant_has_it_parted():
+    labels = np.array([0, 0, 0, 1, 1, 1, 1, 2])
+    folds = make_folds(labels, [units(list("pppqqrrs")), np.arange(8)])
+    assert len(set(folds[:3])) == 3 and folds[3] == folds[4] != folds[5] == folds[6]
 
 
 @pytest.fixture

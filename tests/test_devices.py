@@ -27,7 +27,6 @@ from leafnet import (
 )
 from leafnet.checkpoint import build_network
 from leafnet.cli import allocator
-from leafnet.fewshot.search import PrototypeSearch
 from leafnet.nn.augment import relight, warp
 from leafnet.nn.devices import exact_float32, find_device, usable_gpus
 from leafnet.training import hardware, trainer
@@ -74,7 +73,7 @@ def test_the_frozen_network_keeps_to_one_device():
     assert logits.device == CUDA
 
 
-def test_the_search_sums_its_cpu_tensors_through_a_cuda_only_backend(monkeypatch):
+def test_cpu_tensors_are_summed_through_a_cuda_only_backend(monkeypatch):
     torch.distributed.init_process_group("cuda:fake", store=FakeStore(), rank=0, world_size=2)
     try:
         with pytest.raises(RuntimeError, match="cpu"):  # As NCCL does.
@@ -90,9 +89,7 @@ def test_the_search_sums_its_cpu_tensors_through_a_cuda_only_backend(monkeypatch
 
         monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor.clone().as_subclass(OnCuda))
         monkeypatch.setattr(distributed.dist, "all_reduce", all_reduce)
-        search = PrototypeSearch(3, [4], [1], np.arange(9) % 3, np.arange(9) // 3)
-        search.add(torch.randn(9, 1, 4), list(range(9)))
-        assert search.choose().class_counts.tolist() == [6, 6, 6] and all(moved)
+        assert distributed.sum_across_processes(torch.ones(3)).tolist() == [2, 2, 2] and moved == [True]
     finally:
         torch.distributed.destroy_process_group()
 

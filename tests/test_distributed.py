@@ -17,7 +17,7 @@ from lightning.pytorch import Trainer
 from torch.testing import assert_close
 
 from leafnet import Identifier, LeafClassifier, LeafDataModule
-from leafnet.checkpoint import load_network
+from leafnet.checkpoint import load_model
 from leafnet.tables import read_csv, write_csv
 from leafnet.training.callbacks.fit import BuildNetwork
 
@@ -86,13 +86,13 @@ def test_batch_norm_under_ddp_matches_one_process_that_normalises_each_half(odd_
     command = "fit --config ce.yaml", TINY, odd_table, "--model.backbone test_resnet --model.optimizer.lr 0.1"
     run(*command, "--trainer.max_epochs 0 --run_dir start")
     in_new_process(*command, "--trainer.max_steps 1 --trainer.devices 2 --run_dir two")
-    network, _ = load_network(Path("start/checkpoints/last.ckpt"))
+    network, *_ = load_model(Path("start/checkpoints/last.ckpt"))
     torch.manual_seed(0)
     images, labels = next(iter(LeafDataModule("odd.csv", image_size=32).train_dataloader()))
     for rank in (0, 1):
         (torch.nn.functional.cross_entropy(network.train()(images[rank::2])[0], labels[rank::2]) / 2).backward()
     torch.optim.SGD(network.parameters(), lr=0.1, weight_decay=1e-4).step()
-    found, _ = load_network(Path("two/checkpoints/last.ckpt"))
+    found, *_ = load_model(Path("two/checkpoints/last.ckpt"))
     assert_close(dict(found.named_parameters()), dict(network.named_parameters()), atol=1e-4, rtol=1e-4)
     rows = read_csv(Path("two/predictions.csv"))
     answers = Identifier("two")([row["path"] for row in rows])

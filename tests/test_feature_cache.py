@@ -10,7 +10,7 @@ from conftest import TINY, run, state_of
 from torch.testing import assert_close
 
 from leafnet import Identifier, LeafnetError, Preprocessing
-from leafnet.checkpoint import load_network, save_network
+from leafnet.checkpoint import SavedModel, load_model, save_model
 from leafnet.data.synthetic import sample_leaves
 from leafnet.fewshot import extraction
 from leafnet.fewshot.cache import FeatureCache
@@ -165,15 +165,15 @@ def test_modules_with_the_same_weights_and_other_code_share_no_features(change, 
 
 
 def test_a_model_with_an_attention_mask_is_saved(quick_run):
-    network, card = load_network(quick_run / "checkpoints/last.ckpt")
+    network, card, _ = load_model(quick_run / "checkpoints/last.ckpt")
     network.register_buffer("mask", torch.nn.Transformer.generate_square_subsequent_mask(3))
-    save_network(network, card, Path("masked.ckpt"))
+    save_model(SavedModel(network, card), Path("masked.ckpt"))
     assert Path("masked.ckpt").exists()
 
 
 def test_a_model_that_is_not_finite_is_not_saved(quick_run):
-    network, card = load_network(quick_run / "checkpoints/last.ckpt")
+    network, card, _ = load_model(quick_run / "checkpoints/last.ckpt")
     network.bank.prototypes[0, 0] = float("nan")
     with pytest.raises(LeafnetError, match="NaN or infinite values, in bank"):
-        save_network(network, card, Path("broken.ckpt"))
+        save_model(SavedModel(network, card), Path("broken.ckpt"))
     assert not Path("broken.ckpt").exists()

@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import run
 
+from leafnet.data.synthetic import draw_leaf
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file, atomic_folder, draft_name, write_text
 from leafnet.overwrite import output_file, write_output
@@ -93,8 +95,7 @@ def test_a_folder_takes_one_writer_at_a_time_and_loses_no_file():
 )
 def test_a_command_runs_again_after_a_full_disk(command, written, quick_run, leaves, monkeypatch, refused):
     Path("photos/Lobia dentata").mkdir(parents=True)
-    photo = (leaves / "images/Lobia_dentata/synthetic_3.png").read_bytes()
-    Path("photos/Lobia dentata/a.png").write_bytes(photo + b"\0")  # Another file, to the model.
+    draw_leaf(1, 0, 0, np.random.default_rng(7)).save("photos/Lobia dentata/a.png")
     inputs = {"leaves": ["photos"], "enroll": [quick_run, "photos"], "test": [quick_run]}[command]
     with monkeypatch.context() as patch:
         fill_the_disk(patch, written[-1])

@@ -16,9 +16,10 @@ from torchvision.transforms import v2
 
 from leafnet import Augmentation, Backbone, Identifier, LeafClassifier, LeafDataModule, LeafnetError, export, fit_run
 from leafnet.nn.augment import jitter_colors, warp
-from leafnet.nn.discriminant import Discriminant
+from leafnet.nn.discriminant import start_head
 from leafnet.nn.network import LinearNetwork
 from leafnet.nn.schedules import layer_groups
+from leafnet.nn.whitening import ClassSums
 from leafnet.runs import RunFolder
 
 FINETUNE = f"fit --config finetune.yaml {TINY} --data.batch_size 16"
@@ -83,10 +84,10 @@ def test_layers_nearer_the_input_learn_more_slowly(leaves):
 def test_the_head_is_the_cosine_to_whitened_prototypes():
     labels = torch.arange(60) % 4
     features = (torch.randn(60, 6) + torch.randn(4, 6)[labels]) @ torch.randn(6, 6) + 3
-    discriminant, head = Discriminant(5, 6, torch.device("cpu")), torch.nn.Linear(6, 5)
-    for batch in zip(features.split(7), labels.split(7), strict=True):
-        discriminant.add(*batch)
-    discriminant.write_to(head)
+    sums, head = ClassSums.zeros(5, 6), torch.nn.Linear(6, 5)
+    for batch in zip(features[:, None].split(7), labels.split(7), strict=True):
+        sums.add(*batch)
+    start_head(head, sums)
     means = torch.stack([features[labels == label].mean(0) for label in range(4)])
     variances, axes = torch.linalg.eigh((features - means[labels]).T.cov(correction=0))
     images, prototypes = (
@@ -98,13 +99,9 @@ def test_the_head_is_the_cosine_to_whitened_prototypes():
 
 
 def test_one_image_a_class_is_enough_for_the_head():
-    features, discriminant, head = (
-        torch.randn(5, 30) + 4,
-        Discriminant(5, 30, torch.device("cpu")),
-        torch.nn.Linear(30, 5),
-    )
-    discriminant.add(features, torch.arange(5))
-    discriminant.write_to(head)
+    features, sums, head = torch.randn(5, 30) + 4, ClassSums.zeros(5, 30), torch.nn.Linear(30, 5)
+    sums.add(features[:, None], torch.arange(5))
+    start_head(head, sums)
     assert head(features).argmax(1).tolist() == [0, 1, 2, 3, 4]
 
 

@@ -126,7 +126,16 @@ def test_other_data_is_scored_whole_by_name_and_without_the_trained_images(leave
     run("test --ckpt_path run/checkpoints/last.ckpt --data.root other --output bare")
     assert results("bare")["test"] == results("scored")["test"]
     (other / "Lobia_dentata").rename(other / "Nova")
-    assert "does not know these classes: Nova" in refused("test run --data.root other")
+    (other / "Lobia_integra").rename(other / "lobia integra")
+    run("test run other --output mixed")
+    scores, rows = results("mixed")["test"], read_csv(Path("mixed/predictions.csv"))
+    assert (scores["count"], scores["new_classes"]["count"], scores["new_classes"]["names"]) == (16, 1, ["Nova"])
+    assert scores["accuracy"] == pytest.approx(sum(row["label"] == row["truth"] for row in rows) / 16)
+    assert len(rows) == 17 and scores["new_classes"]["verdicts"] == {"uncertain": 1} and "part_of" not in scores
+    run("report mixed")
+    shutil.copytree(other / "Nova", "strangers/Nova")
+    run("test run strangers --output all-new")
+    assert results("all-new")["test"]["new_classes"]["count"] == 1
 
 
 def test_the_stored_split_outlives_additions_and_notices_changes(leaves, refused):

@@ -1,39 +1,22 @@
-"""Whitened prototypes and their cross-validation."""
+"""The frozen recipes, from photos to a run."""
 
 import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from conftest import TINY_FROZEN, run, state_of
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
-from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from leafnet import FrozenPrototypes, Identifier
-from leafnet.data.splits import make_folds
+from leafnet.fewshot import extraction
 from leafnet.fewshot.network import PrototypeNetwork
-from leafnet.fewshot.search import PrototypeSearch
-from leafnet.fewshot.whitening import ClassSums
 from leafnet.nn.augment import relight
+from leafnet.nn.whitening import ClassSums
 from leafnet.tables import read_csv
 
 QUICK = f"fit --config quick.yaml {TINY_FROZEN} --run_dir run --data.root"
-
-
-def search(features, labels, widths, views=(1,)):
-    folds, _ = make_folds(labels, [""] * len(labels), [str(row) for row in range(len(labels))], 3, 0)
-    found = PrototypeSearch(labels.max() + 1, widths, list(views), labels, folds)
-    for rows in torch.randperm(len(labels)).split(50):
-        found.add(features[rows], rows.tolist())
-    return found.choose()
-
-
-def accuracy(choice, labels):
-    return (choice.logits.argmax(1).numpy() == labels[choice.indices]).mean()
 
 
 def test_streamed_whitening_matches_its_definition():
@@ -49,40 +32,6 @@ def test_streamed_whitening_matches_its_definition():
     precision = torch.linalg.inv(within + 0.1 * within.trace() / 5 * torch.eye(5)) / spread / spread[:, None]
     (whitening,) = sums.whitenings([0.1])
     assert_close(whitening.matrix @ whitening.matrix.T, precision, atol=1e-3, rtol=1e-3)
-
-
-def test_pure_noise_scores_at_chance():
-    torch.manual_seed(0)
-    labels = np.arange(150) % 50
-    assert accuracy(search(torch.randn(150, 1, 400), labels, [200, 200]), labels) < 0.08
-
-
-def test_the_telling_block_and_the_telling_view_are_chosen():
-    torch.manual_seed(0)
-    labels, features = np.arange(150) % 50, torch.randn(150, 2, 64)
-    features[:, 0, :32] += 1.5 * torch.randn(50, 32)[labels]
-    choice = search(features, labels, [32, 32], views=(1, 2))
-    assert choice.views == 1 and choice.weights[0] > 5 * choice.weights[1] and accuracy(choice, labels) > 0.9
-
-
-@pytest.mark.parametrize("sizes", [[200, 6], [60, 60, 60], [3, 40, 8, 100, 20] * 3])
-def test_uneven_classes_do_about_as_well_as_a_linear_probe(sizes):
-    torch.manual_seed(0)
-    means, mixing = 0.5 * torch.randn(len(sizes), 40), torch.randn(40, 40) / 6 + torch.eye(40) / 2
-
-    def draw(labels):
-        return (means[labels] + torch.randn(len(labels), 40)) @ mixing
-
-    labels, tested = np.repeat(np.arange(len(sizes)), sizes), np.arange(3000) % len(sizes)
-    features, unseen = draw(labels), draw(tested)
-    choice = search(features[:, None], labels, [40])
-    whiten = choice.whitenings[0]
-    ours = ((whiten(unseen) @ normalize(whiten(choice.class_means)).T).argmax(1).numpy() == tested).mean()
-    scaler = StandardScaler().fit(features)
-    assert (
-        ours
-        > LogisticRegression().fit(scaler.transform(features), labels).score(scaler.transform(unseen), tested) - 0.02
-    )
 
 
 def test_without_a_split_it_cross_validates_and_keeps_every_image(leaves):
@@ -142,24 +91,11 @@ def test_relighting_depends_on_the_seed_alone_and_keeps_the_picture():
     assert lit.dtype == torch.uint8 and torch.corrcoef(torch.stack([lit[0], images[0]]).flatten(1).float())[0, 1] > 0.9
 
 
-def test_what_is_named_as_noise_no_longer_decides_the_class():
-    torch.manual_seed(0)
-    labels, light = np.arange(150) % 50, torch.eye(16)[:8]
-    shapes, sittings = torch.randn(50, 16) * (1 - light.sum(0)), torch.randn(50, 8) @ light
-    features = (shapes + sittings)[labels] + 0.2 * torch.randn(150, 16)
-    another_day = shapes + torch.randn(50, 8) @ light
-
-    def right(changes):
-        found = PrototypeSearch(50, [16], [1], labels, np.arange(150) // 50)
-        found.add(features[:, None], list(range(150)))
-        found.add_noise(changes, list(range(150)))
-        choice = found.choose()
-        whiten = choice.whitenings[0]
-        return int(
-            ((whiten(another_day) @ normalize(whiten(choice.class_means)).T).argmax(1) == torch.arange(50)).sum()
-        )
-
-    assert right(torch.zeros(150, 16)) < 35 and right(torch.randn(150, 8) @ light) > 47
+def test_features_are_the_same_without_torchs_private_operators(monkeypatch):
+    network, images = PrototypeNetwork(2, [("test_convnext", 32)]), torch.rand(2, 3, 32, 32)
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    monkeypatch.setattr(extraction, "_private_operators_work", extraction._private_operators_work.__wrapped__)
+    assert_close(extraction.Extractor(network)(images), network.pooled(images).detach())
 
 
 def test_relighting_moves_the_whitening_but_no_class_mean(leaves):

@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageCms, ImageOps, TiffImagePlugin
 
@@ -12,6 +13,7 @@ from leafnet import Preprocessing
 from leafnet.data.synthetic import sample_leaves
 from leafnet.images import Picture, UnreadableImage, load_square
 
+pillow_heif.register_heif_opener()  # To write HEIF files.
 LEAF = sample_leaves(1)[0].crop((20, 0, 200, 224))
 
 

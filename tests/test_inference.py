@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY_FROZEN, evidence, in_new_process, run, state_of
+from conftest import TINY_FROZEN, calibrated, evidence, in_new_process, run, state_of
 from PIL import Image
 
 from leafnet import Identifier, LeafnetError, Preprocessing, Taxonomy, enroll, export
-from leafnet.calibration import Calibration, calibrate, log_softmax, novelty
 from leafnet.card import ModelCard
 from leafnet.inference.answers import answer
 from leafnet.inference.export import preprocessing_steps
@@ -100,22 +99,9 @@ def test_verdicts(probabilities, distance, verdict, summary):
     tree = Taxonomy(
         ["genus", "species"], [("Quercus", "Quercus alba"), ("Quercus", "Quercus robur"), ("Acer", "Acer mono")]
     )
-    card = ModelCard(tree, Preprocessing(32), {}, Calibration(100, 2.0, 0.98, 0.05, 0.5))
-    (found,) = answer(card, evidence(2 * np.log([probabilities]), distance))
+    card = ModelCard(tree, Preprocessing(32), {}, calibrated(temperature=2.0))
+    found = answer(card, evidence(2 * np.log([probabilities]), distance))
     assert (found.verdict, found.summary, found.confidence) == (verdict, summary, probabilities[0])
-
-
-def test_calibration_recovers_a_temperature_and_keeps_its_stated_rates():
-    random = np.random.default_rng(0)
-    logits, similarity = 3 * random.normal(size=(20_000, 10)), random.random((20_000, 10))
-    labels = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
-    found = calibrate(4 * logits[:5000], similarity[:5000], labels[:5000])
-    assert found.temperature == pytest.approx(4, rel=0.05)
-    truth = np.exp(log_softmax(4 * logits / found.temperature))[np.arange(20_000), labels][5000:]
-    assert (truth >= found.shortlist_floor).mean() == pytest.approx(0.98, abs=0.006)
-    assert (novelty(similarity[5000:]) > found.novelty_limit).mean() == pytest.approx(0.05, abs=0.01)
-    assert calibrate(logits[:19], similarity[:19], labels[:19]) is None
-    assert calibrate(logits[:24], similarity[:24], labels[:24]).coverage == 0.96
 
 
 def test_enrolling_gives_the_class_means_of_fitting_everything(quick_run, leaves, refused):

@@ -1,5 +1,6 @@
 """Earlier cards become present ones, and a model treats all its photos alike."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -21,7 +22,13 @@ from leafnet.tables import read_csv
 def as_format_3(text, **changes):
     """A present card's JSON, as the release of format 3 wrote it."""
     card = json.loads(text) | {"format": 3} | changes
+    signatures = b"".join(map(base64.b64decode, card["trained_hashes"].values()))
+    card |= {name: list(card[name]) for name in ("trained_hashes", "held_out_hashes")}
+    card["trained_signatures"] = base64.b64encode(signatures).decode()
+    card["calibration"] |= {"coverage": 0.98, "shortlist_floor": 0.01, "leaf_correlation": 0.4}
     del card["finder_version"]
+    for name in ("miss_rates", "distance_limit", "rival_limit"):
+        del card["calibration"][name]
     return json.dumps(card)
 
 

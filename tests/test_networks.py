@@ -20,7 +20,7 @@ from leafnet import (
     Taxonomy,
 )
 from leafnet.card import ModelCard
-from leafnet.checkpoint import build_network, load_network, save_network
+from leafnet.checkpoint import SavedModel, build_network, load_model, save_model
 from leafnet.fewshot.network import view_of
 from leafnet.nn.augment import warp
 from leafnet.report.published import published_rows
@@ -56,8 +56,8 @@ def test_a_network_takes_a_step_and_reloads_to_the_same_logits(name, tmp_path):
     torch.optim.SGD(network.parameters(), lr=1e-3).step()
     assert not torch.equal(before, next(network.parameters()))
     file = tmp_path / "model.ckpt"
-    save_network(network, ModelCard(Taxonomy.flat("abc"), Preprocessing(size), network.spec()), file)
-    assert torch.equal(load_network(file)[0](images)[0], network.eval()(images)[0])
+    save_model(SavedModel(network, ModelCard(Taxonomy.flat("abc"), Preprocessing(size), network.spec())), file)
+    assert torch.equal(load_model(file)[0](images)[0], network.eval()(images)[0])
     file.unlink()
 
 

@@ -28,6 +28,20 @@ def test_help_and_recipes_import_nothing_heavy(arguments):
     assert "quick.yaml" in done.stdout
 
 
+def test_importing_leaves_the_settings_of_other_libraries_alone():
+    script = """
+import warnings, lightning, timm, torch
+from PIL import Image
+def settings():
+    filters = [each for each in warnings.filters if each[2] is Image.DecompressionBombWarning]
+    return Image.MAX_IMAGE_PIXELS, "HEIF" in Image.OPEN, filters, torch.get_num_threads(), torch.is_grad_enabled()
+before = settings()
+from leafnet import *
+assert settings() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_the_wheel_holds_the_recipes_and_finds_them_by_name():
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=CHECKOUT, check=True

@@ -8,7 +8,7 @@ import pytest
 from conftest import run
 from PIL import Image
 
-from leafnet import Identifier, LeafClassifier, PELLoss
+from leafnet import Identifier, LeafClassifier, PELLoss, synonyms, verify
 from leafnet.tables import read_csv
 
 ARCHIVES = sorted(Path(__file__).parent.glob("released/*.tar.xz"))
@@ -61,6 +61,17 @@ def test_a_trained_model_goes_on_by_its_runs_method_and_at_a_new_rate():
     with pytest.warns(UserWarning, match="starts anew"):
         run("fit --config trained/config.yaml", longer, "--run_dir longer")
     assert read_csv(Path("longer/metrics.csv"))[-1]["train/lr"] == "0.01"
+
+
+def test_a_frozen_run_knows_its_training_photos_and_its_synonyms_if_it_kept_their_scores():
+    notes = []
+    checks = verify("frozen", "leaves", on_note=notes.append)
+    assert "trained on 25 of these" in " ".join(notes)
+    if Path("frozen/cross_validation.npz").exists():
+        held_out = {Path(row["path"]).parts: row["label"] for row in read_csv(Path("frozen/cross_validation.csv"))}
+        assert held_out.items() <= {Path(check.name).parts[1:]: check.label for check in checks}.items()
+        assert len(synonyms("frozen").pairs) == 10
+    assert Identifier("frozen").card.calibration.leaf_correlation in (None, 1)
 
 
 def test_a_frozen_model_takes_more_images_but_not_its_test_images():

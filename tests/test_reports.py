@@ -19,6 +19,7 @@ from scipy.stats import binomtest
 from leafnet.audit.doubts import background_accuracy, label_doubts
 from leafnet.checkpoint import build_network
 from leafnet.cli.main import main
+from leafnet.report.compare import compare
 from leafnet.report.evidence import evidence
 from leafnet.statistics import paired_test, reliability
 from leafnet.tables import read_csv, write_csv
@@ -159,6 +160,13 @@ def test_right_labels_are_not_doubted_where_the_classes_are_too_close_to_judge()
     labels = np.arange(200) // 5
     found = label_doubts([0.2 * torch.randn(40, 32)[labels] + torch.randn(200, 32)], labels)
     assert (found.doubt > 0).mean() <= 0.05 and found.sensitivity < 0.5
+
+
+def test_runs_are_compared_though_a_test_photo_is_blank(quick_run):
+    shutil.copytree(quick_run, "blank")
+    first, *others = read_csv(Path("blank/predictions.csv"))
+    write_csv(Path("blank/predictions.csv"), [first | {"label": "", "genus": "", "family": ""}, *others])
+    assert sum(int(row["runs"]) for row in compare([quick_run, "blank"]).rows) == 2
 
 
 def test_a_telling_background_is_told_from_a_plain_one():

@@ -75,7 +75,8 @@ def test_the_validation_score_and_calibration_are_the_last_epochs(leaves):
     run(*command, "--run_dir every")
     run(*command, "--trainer.check_val_every_n_epoch 2 --run_dir second")
     assert results("second")["val"] == results("every")["val"]
-    assert Identifier("second").card.calibration == Identifier("every").card.calibration is not None
+    assert Identifier("second").card.calibration == Identifier("every").card.calibration
+    assert Identifier("every").card.calibration.is_fitted
     last = [read_csv(Path(name, "metrics.csv"))[-1] for name in ("every", "second")]
     assert last[0] == last[1]
 

@@ -1,20 +1,15 @@
 """Photos with several leaves, with none, and from another set-up, through fit, test, predict, enroll and export."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TINY, evidence, run
+from conftest import TINY, run
 from PIL import Image
 
-from leafnet import Identifier, LeafDataModule, Preprocessing, Taxonomy, enroll
-from leafnet.calibration import calibrate
-from leafnet.card import ModelCard
+from leafnet import Identifier, LeafDataModule, Preprocessing, enroll
 from leafnet.data.synthetic import draw_leaf
-from leafnet.inference.answers import answer
-from leafnet.inference.evidence import Evidence
 from leafnet.leaves.traits import OUTLINE
 from leafnet.tables import read_csv, write_csv
 
@@ -150,27 +145,3 @@ def test_a_turned_leaf_gives_the_same_square_and_traits(angle):
     first, second = map(Preprocessing(96, find_leaves=True).prepare, (leaf, turned))
     assert np.abs(first.squares.astype(int) - second.squares).mean() < 4
     assert np.abs(first.traits - second.traits)[0, OUTLINE].mean() < 0.15
-
-
-@pytest.mark.parametrize("precision", [0.9, 0.95, 0.99])
-def test_identified_is_right_as_often_as_asked_and_more_leaves_are_firmer(precision):
-    random = np.random.default_rng(0)
-    logits = 5 * random.normal(size=(12_000, 10))
-    labels = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
-    calibration = replace(calibrate(logits[:4000], logits[:4000], labels[:4000]), novelty_limit=1, usual_novelty=0.5)
-    card = ModelCard(Taxonomy.flat("0123456789"), Preprocessing(32), {}, calibration)
-    found = answer(card, evidence(logits[4000:]), precision=precision)
-    is_right = [
-        each.label == str(label)
-        for each, label in zip(found, labels[4000:], strict=True)
-        if each.verdict == "identified"
-    ]
-    assert precision - 0.01 < np.mean(is_right) < precision + 0.02
-    assert [answer(card, evidence([[50.0] + [0.0] * 9], far))[0].verdict for far in (0.4, 0.6, 1.1)] == [
-        "identified",
-        "uncertain",
-        "unknown",
-    ]
-    leaf = evidence([[1.0] + [0.0] * 9])
-    confidences = [answer(card, Evidence.joined([leaf] * count).pooled())[0].confidence for count in (1, 2, 5)]
-    assert confidences[0] < confidences[1] < confidences[2]

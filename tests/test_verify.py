@@ -9,17 +9,17 @@ import lxml.html
 import numpy as np
 import openpyxl
 import pytest
-from conftest import TINY_FROZEN, run
+from conftest import TINY_FROZEN, calibrated, run
 from PIL import Image, ImageDraw
 
-from leafnet import Preprocessing, Taxonomy
+from leafnet import Identifier, LeafnetError, Preprocessing, Taxonomy, enroll, synonyms
 from leafnet.audit.tags import verify
-from leafnet.calibration import Calibration, log_softmax
 from leafnet.card import ModelCard
+from leafnet.data.readers.collection import read_collection
+from leafnet.decision.evidence import Evidence
+from leafnet.decision.held_out import HeldOut
 from leafnet.inference.claims import read_claims
-from leafnet.inference.evidence import Evidence
 from leafnet.inference.synonyms import find_synonyms
-from leafnet.inference.verify import judge
 from leafnet.tables import read_csv, write_csv
 
 KINDS = {
@@ -134,6 +134,34 @@ def test_a_folders_name_is_the_tag_at_any_depth(files, claims):
     assert read_claims("photos", Taxonomy.flat(KINDS))[1] == claims
 
 
+def test_a_plants_number_is_not_taken_for_its_tag():
+    numbered = Taxonomy.flat(map(str, range(1, 21)))
+    for file in ("17/1", "17/2", "18/1", "18/2"):
+        draw_leaf(f"photos/{file}/a.png", "Gamay", 0)
+    assert read_claims("photos", numbered)[1] == ["17", "17", "18", "18"]
+    draw_leaf("photos/18/3/a.png", "Gamay", 0)
+    with pytest.raises(LeafnetError, match="could be the folders 17, 18 or"):
+        read_claims("photos", numbered)
+
+
+@pytest.mark.parametrize(
+    ("tags", "plants", "message"),
+    [
+        (["Gamay", "#N/A"], ["1", "2"], "line 3: 'cultivar' holds #N/A"),
+        (["Gamay", "Gamay"], ["1", '"'], "line 3: 'plant' holds \""),
+        (["Gamay", "Gamay"], ["1", "1.0"], "both '1' and '1.0'"),
+        (["Gamay", "Gamay"], ["1", ""], "typed only once"),
+    ],
+)
+def test_verify_refuses_the_cells_that_fit_refuses(tags, plants, message):
+    rows = [{"path": f"{row}.png", "cultivar": tags[row], "plant": plants[row]} for row in range(2)]
+    write_csv(Path("tags.csv"), rows)
+    with pytest.raises(LeafnetError, match=message):
+        read_collection(Path("tags.csv"))
+    with pytest.raises(LeafnetError, match=message):
+        read_claims("tags.csv", Taxonomy.flat(KINDS), pool_by="plant")
+
+
 @pytest.mark.parametrize(
     ("cells", "claim"),
     [
@@ -147,35 +175,6 @@ def test_the_tags_column_is_the_one_that_names_the_models_classes(cells, claim):
     assert read_claims("tags.csv", Taxonomy.flat([*KINDS, "Acer mono"]))[1] == [claim]
 
 
-def card_of(classes, novelty_limit=9.0):
-    calibration = Calibration(100, 1.0, 0.98, 0.05, novelty_limit, leaf_correlation=0.4)
-    return ModelCard(Taxonomy.flat(map(str, range(classes))), Preprocessing(32), {}, calibration)
-
-
-@pytest.mark.parametrize("classes", [2, 16, 500])
-def test_the_stated_error_rates_hold_for_calibrated_probabilities(classes):
-    random, card = np.random.default_rng(0), card_of(classes)
-    logits = 2.5 * random.normal(size=(1500, classes))
-    truth = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
-    wrong = (truth + random.integers(1, classes, len(truth))) % classes
-    plants = Evidence.of(logits, np.zeros_like(logits))
-
-    def share(outcome, tags, **options):
-        found = [judge(card, plants.take([row]), "", tag, **options).outcome for row, tag in enumerate(tags)]
-        return found.count(outcome) / len(found)
-
-    assert share("contradicts", truth) <= 0.04 and share("contradicts", truth, error_rate=0.005) <= 0.01
-    assert share("agrees", wrong) <= 0.03 and share("contradicts", wrong) > 0.3
-
-
-def test_a_new_set_up_or_a_stranger_cannot_be_told():
-    logits = log_softmax(np.array([[5.0, 0, 0, 0, 0]]))
-    plant = Evidence.of(logits, np.zeros_like(logits))
-    elsewhere = plant._replace(unlike=np.ones_like(plant.unlike))
-    assert [judge(card_of(5), each, "", 1).outcome for each in (plant, elsewhere)] == ["contradicts", "cannot tell"]
-    assert [judge(card_of(5, limit), plant, "", 0).outcome for limit in (9, 0)] == ["agrees", "cannot tell"]
-
-
 def test_two_names_for_one_class_come_first_and_an_odd_plant_is_listed():
     random = np.random.default_rng(0)
     centres, labels = 4 * np.eye(6)[[0, 1, 2, 3, 4, 4]], np.repeat(np.arange(6), 12)
@@ -184,8 +183,10 @@ def test_two_names_for_one_class_come_first_and_an_odd_plant_is_listed():
     places = np.where(plants[:, None] == 0, centres[3], np.where(plants[:, None] == 6, 0, centres[labels]))
     leaves = places + 0.3 * random.normal(size=(36, 6))[plants] + 0.3 * random.normal(size=(72, 6))
     logits = leaves @ (centres + 0.1 * random.normal(size=(6, 6))).T / 2
-    scores = {"logits": logits, "similarity": logits / 10, "labels": labels}
-    found = find_synonyms(card_of(6), scores | {"paths": np.arange(72).astype(str), "groups": plants.astype(str)})
+    names = np.arange(72).astype(str)
+    held_out = HeldOut(Evidence.of(logits, logits / 10), labels, names, names, plants.astype(str))
+    card = ModelCard(Taxonomy.flat("012345"), Preprocessing(32), {}, calibrated(novelty_limit=9.0))
+    found = find_synonyms(card, held_out)
     first, second = found.pairs[:2]
     assert (first.first, first.second, first.finding, first.first_plants) == ("4", "5", "cannot be told apart", 6)
     assert second.finding != first.finding
@@ -217,6 +218,50 @@ def test_a_synonym_and_a_wrong_label_among_the_training_photos_are_found(model, 
     }
     assert {path: check.confidence for path, check in checks.items()} == pytest.approx(held_out, abs=1e-4)
     assert checks["Merlot/wrong.png"].outcome == "contradicts" and "trained on 31 of these" in " ".join(notes)
+
+
+def test_a_training_photo_is_known_in_any_form_and_never_vouches_for_its_own_label(model, pel_run, leaves):
+    shutil.copytree(model.parent / "photos", "photos")
+    draw_leaf("photos/Merlot/wrong.png", "Syrah", 300)
+    run("fit photos --run_dir run", TINY_FROZEN)
+    Path("again/Merlot").mkdir(parents=True)
+    Image.open("photos/Merlot/wrong.png").save("again/Merlot/wrong.jpg", quality=95)
+    shutil.copy("run/checkpoints/last.ckpt", "alone.ckpt")
+    notes = []
+    assert [check.outcome for check in verify("alone.ckpt", "again", on_note=notes.append)] == ["contradicts"]
+    assert "trained on 1 of these" in " ".join(notes)
+
+    write_csv(Path("tags.csv"), [{"path": leaves / "images/Lobia_dentata/synthetic_0.png", "tag": "Lobia dentata"}])
+    (check,) = verify(pel_run, "tags.csv", on_note=notes.append)
+    assert check.outcome == "cannot tell" and "trained on these" in check.reason
+
+
+def test_predict_and_verify_agree_and_copies_of_a_photo_change_nothing(model):
+    identifier, photo = Identifier(model), draw_leaf("new/a.png", "Syrah", 400)
+    Image.open(photo).save("new/b.jpg", quality=95)
+    (alone,) = identifier.predict(photo)
+    for copies in ([photo, photo], [photo, "new/b.jpg", Image.open(photo).rotate(90)]):
+        pooled = identifier.predict(copies, pool_by="all")[0]
+        assert (pooled.verdict, pooled.confidence) == (alone.verdict, pytest.approx(alone.confidence, abs=1e-5))
+    write_csv(Path("tags.csv"), [{"path": photo, "tag": name} for name in KINDS])
+    outcomes = {check.claim: check.outcome for check in verify(model, "tags.csv", on_note=print)}
+    assert alone.verdict == "identified" and outcomes == dict.fromkeys(KINDS, "contradicts") | {"Syrah": "agrees"}
+
+
+def test_two_kinds_of_leaf_pooled_as_one_plant_are_not_identified(model):
+    photos = [draw_leaf(f"new/{seed}.png", name, 500 + seed) for seed, name in enumerate(["Syrah", "Gamay", "Gamay"])]
+    found = Identifier(model).predict(photos, pool_by="all")[0]
+    assert found.verdict != "identified" and {"Syrah", "Gamay"} <= set(found.shortlist)
+
+
+@pytest.mark.parametrize(("photos", "output"), [(4, "grown"), (1, "grown.ckpt")])
+def test_an_enrolled_duplicate_is_found_as_a_synonym(model, photos, output):
+    for number in range(photos):
+        draw_leaf(f"more/Accession 7/{number}.png", "Gamay", 600 + number)
+    added = enroll(model, "more", output).added
+    first, second = synonyms(output).pairs[:2]
+    assert (first.first, first.second, first.finding) == ("Gamay", "Accession 7", "cannot be told apart")
+    assert first.second_plants == added and second.finding == "distinct"
 
 
 def test_an_export_checks_tags_without_torch_and_shows_its_references(model):

@@ -9,8 +9,8 @@ from scipy.stats import median_abs_deviation
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from leafnet.data.splits import make_folds
-from leafnet.fewshot.whitening import whitening_matrix
+from leafnet.data.splits import make_folds, units
+from leafnet.nn.whitening import whitening_matrix
 
 CHUNK = 256
 MOST_NEIGHBOURS = 5
@@ -29,7 +29,8 @@ def background_accuracy(
     colours: Tensor, labels: np.ndarray, groups: Sequence[str], pictures: Sequence[str]
 ) -> tuple[float, float]:
     """How often the image with the nearest border colours, in another fold, has the same class; and chance's rate."""
-    folds, classes = torch.from_numpy(make_folds(labels, groups, pictures, 3, 0)[0]), torch.from_numpy(labels)
+    folds = torch.from_numpy(make_folds(labels, [units(groups, pictures), units(pictures)], most=3))
+    classes = torch.from_numpy(labels)
     # Whitened, so that a slight tint counts for as much as a large change of brightness.
     centred = colours - colours.mean(dim=0)
     covariance = centred.T @ centred / len(centred)

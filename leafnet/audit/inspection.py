@@ -13,7 +13,7 @@ from torch import Tensor
 
 from leafnet.audit import doubts
 from leafnet.data.cache import UnreadableFiles, open_store
-from leafnet.data.checks import alike_names, background_warnings, copies, leaf_warnings, split_warnings
+from leafnet.data.checks import alike_names, copies, leaf_warnings, setup_warnings, split_warnings
 from leafnet.data.copies import MOST_COMPARED
 from leafnet.data.index import SPLITS, Index, TaxonomyConflict
 from leafnet.data.loader import LeafDataset
@@ -21,7 +21,7 @@ from leafnet.data.readers.collection import read_collection
 from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError
 from leafnet.fewshot.extraction import round_to_bf16
-from leafnet.fewshot.fit import fitting_extractor, own_squares
+from leafnet.fewshot.features import extract_features
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.leaves.traits import GROUND_COLOUR, IS_LEAF
 from leafnet.nn.devices import find_device
@@ -137,7 +137,7 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
     if index.is_split:
         found.warnings += split_warnings(index, store.pictures, index.splits)
     training_rows = training_rows[~store.is_empty[training_rows]]
-    found.warnings += leaf_warnings(index, store.findings) + background_warnings(index, store, training_rows)
+    found.warnings += leaf_warnings(index, store.findings) + setup_warnings(index, store, training_rows)
     duplicates = [_duplicate(index, store, *pair) for pair in copies(store.pictures)]
     found.duplicates = sorted(duplicates, key=lambda pair: not pair["serious"])
 
@@ -205,11 +205,11 @@ def stage_features(
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     round_to_bf16(network.backbones)
     network.centre_outlines(store.traits)
-    extract, parts = fitting_extractor(network, store), []
+    parts = []
     for chunk in progress(_chunks(rows), "Extracting features", unit="part"):
-        for squares, _ in own_squares(LeafDataset(index, store.remapped(), chunk, device), "Extracting features"):
-            leaves = extract(squares.images, squares.traits, views=1)[:, 0].cpu().split(squares.counts.tolist())
-            parts.append(torch.stack([each.mean(dim=0) for each in leaves]).bfloat16())
+        dataset = LeafDataset(index, store.remapped(), chunk, device)
+        leaves = torch.from_numpy(extract_features(network, dataset, views=1)[:, 0]).split(store.counts[chunk].tolist())
+        parts.append(torch.stack([each.mean(dim=0) for each in leaves]).bfloat16())
     return list(torch.cat(parts).split(network.widths, dim=1))
 
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from leafnet.data.readers.naming import PLANT_HEADERS
+from leafnet.decision.verdicts import ERROR_RATE
 from leafnet.errors import listing
 from leafnet.inference.claims import read_claims
-from leafnet.inference.held_out import learnt_photos
 from leafnet.inference.identifier import Identifier
 from leafnet.inference.inputs import Picture, PoolBy
 from leafnet.inference.outputs import write_table
-from leafnet.inference.references import References, model_folder
-from leafnet.inference.verify import ERROR_RATE, TagCheck, check_tags
+from leafnet.inference.references import References
+from leafnet.inference.verify import TagCheck, check_tags
 from leafnet.report.answers import check_output, is_page, write_checks_page
 from leafnet.tables import column_key, columns_of
 from leafnet.taxonomy import loose_name
@@ -52,19 +52,9 @@ def verify(
         check_output(output, [photos])
     identifier = Identifier(model, device)
     pictures, claims, notes = read_claims(photos, identifier.taxonomy, pool_by, claim_column, path_column, encoding)
-    notes = [*identifier.notes, *notes, *_pooling_notes(pictures, claims, pool_by)]
-    learnt = learnt_photos(identifier.card, model_folder(model), pictures)
-    if held_out := sum(evidence is not None for evidence in learnt.values()):
-        notes.append(
-            f"The model was trained on {held_out:,} of these photos, so their cross-validated scores were used. "
-            "New photos give a better check."
-        )
-    if len(learnt) > held_out:
-        notes.append(
-            f"The model was trained on {len(learnt) - held_out:,} of these photos, and will agree with the labels that "
-            "it learnt for them, right or wrong. Check new photos."
-        )
-    checks = check_tags(identifier, pictures, claims, error_rate, learnt)
+    notes = [*identifier.notes, *notes]
+    checks = check_tags(identifier, pictures, claims, error_rate, notes.append)
+    notes += _pooling_notes(pictures, claims, pool_by)
     if any(check.outcome == "contradicts" for check in checks):
         notes.append(
             f"Leaves suggest, and do not prove: up to {100 * error_rate:g}% of true tags are contradicted by chance. "

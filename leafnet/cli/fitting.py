@@ -1,6 +1,7 @@
 """`leafnet fit`, `demo`, `validate` and `test`."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,10 +12,10 @@ from leafnet.runs import RunFolder
 # Stands in for `data.root` while the options are parsed. If it is still there afterwards, no other data was named.
 OWN_IMAGES = "(the run's own images)"
 FIT_HELP = """\
-usage: leafnet fit DIR [options]
+usage: leafnet fit DIR [DIR...] [options]
 
 Make a model from your photos. DIR has a folder for each class, or a labels.csv;
-it may also be a table or an archive.
+it may also be a table or an archive. Several DIRs, such as seasons, are joined.
 
   --run_dir RUN           where to save the model (default: a new one in runs/)
   --config RECIPE         how to fit: quick.yaml (the default with DIR),
@@ -62,7 +63,7 @@ def _fit(arguments: list[str]) -> RunFolder | None:
     from leafnet.cli.lightning import Command
     from leafnet.training.fitting import fit_run
 
-    folders, flags = split_paths(arguments, most=1)
+    folders, flags = split_paths(arguments, most=len(arguments))
     command = Command("fit", _with_data(folders, flags), default_recipe="quick.yaml" if folders else None)
     options, config = command.config, command.recorded_config()
     recipe = command.configs[0].stem if command.configs else "run"
@@ -136,6 +137,8 @@ def _score(name: str, split: Literal["val", "test"], arguments: list[str]) -> No
     names_other_data = is_run and options.get("data.init_args.root") not in (OWN_IMAGES, None)
     if is_run and own_root and not names_other_data:
         options["data.init_args.root"] = own_root
+    elif names_other_data and options.get("data.init_args.more_roots"):
+        options["data.init_args.more_roots"] = None
     classifier, data, trainer = command.instantiate()
     if results := score_run(model, data, split, options.output, trainer, classifier.rank_rule, not names_other_data):
         print(
@@ -171,4 +174,6 @@ def _with_data(folders: list[str], flags: list[str]) -> list[str]:
         return flags
     if any(flag.partition("=")[0] in ("--data.root", "--data.init_args.root") for flag in flags):
         raise LeafnetError(f"Name the photos once: as {folders[0]}, or with --data.root.")
-    return [*flags, f"--data.root={Path(folders[0]).expanduser().absolute()}"]
+    first, *others = (str(Path(folder).expanduser().absolute()) for folder in folders)
+    more = [f"--data.more_roots={json.dumps(others, ensure_ascii=False)}"] if others else []
+    return [*flags, f"--data.root={first}", *more]

@@ -43,6 +43,7 @@ def predict(arguments: list[str]) -> int:
     parser.add_argument("--device", help="a torch device; by default, a GPU if there is one")
     options = parser.parse_intermixed_args(arguments)
 
+    from leafnet.decision.verdicts import ERROR_RATE
     from leafnet.inference import outputs
     from leafnet.inference.identifier import Identifier
     from leafnet.inference.inputs import expand, read_taxa
@@ -83,8 +84,8 @@ def predict(arguments: list[str]) -> int:
 
     if unknown := identifier.unknown_names(only or []):
         notes.append(f"These names in --only are not in the model: {listing(unknown)}.")
-    if tally.verdicts["uncertain"] and identifier.card.calibration:
-        notes.append(f"A short list is set to hold the truth {identifier.card.calibration.coverage:.0%} of the time.")
+    if tally.verdicts["uncertain"] and identifier.card.calibration.is_fitted:
+        notes.append(f"A short list is set to hold the truth at least {1 - ERROR_RATE:.0%} of the time.")
     return _finish(notes, tally.failed, len(pictures))
 
 

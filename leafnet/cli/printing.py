@@ -52,11 +52,12 @@ def print_results(results: Mapping[str, Any]) -> None:
     for part, title in PARTS.items():
         if (scores := results.get(part)) is None:
             continue
-        if "ranks" not in scores:  # Formats 1 and 2 kept only the accuracy of the validation images.
+        if not scores["ranks"]:
             print(f"{title}: {scores['accuracy']:.2%}")
             continue
         print(f"{title}, {scores['count']:,} images{' (optimistic)' if scores.get('optimistic') else ''}:")
-        print(text_table(accuracy_rows(scores), indent="  "))
+        if scores["count"]:
+            print(text_table(accuracy_rows(scores), indent="  "))
         for note in score_notes(results, part):
             print(wrapped(note, indent="  "))
     if verdicts := results.get("verdicts"):

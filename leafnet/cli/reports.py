@@ -40,7 +40,7 @@ def synonyms(arguments: list[str]) -> None:
         description="List the pairs of classes that their leaves do not tell apart, and the training plants that do "
         "not fit their own class. `leafnet report` shows both with pictures.",
     )
-    parser.add_argument("run", help="a finished run of quick.yaml or best.yaml")
+    parser.add_argument("run", help="a run of quick.yaml or best.yaml, or a model from `leafnet enroll`")
     parser.add_argument("--output", type=Path, help="a .csv, .xlsx or .json file for the pairs")
     parser.add_argument("--off_types", type=Path, help="a .csv, .xlsx or .json file for the plants")
     options = parser.parse_args(arguments)
@@ -103,6 +103,7 @@ def inspect(arguments: list[str]) -> int:
     for name, meaning in {
         "levels": "the nested folders or rank columns, coarsest first",
         "group_by": "the column or folder level that names a plant or photo",
+        "sitting_by": "the column or folder level that names the day or camera",
         "path_column": "the table's column of image paths",
         "split_column": "the table's column of train, val and test",
         "label_pattern": "a regular expression that finds the class in a file's name",

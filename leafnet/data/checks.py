@@ -1,6 +1,6 @@
 """The checks that need no network. `fit` runs them before it trains, and `inspect` among its own."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +9,7 @@ from leafnet.data.index import Index
 from leafnet.data.store import ImageStore
 from leafnet.errors import listing
 from leafnet.preprocessing import Finding
-from leafnet.setups import telling_backgrounds
+from leafnet.setups import SetUp, background_warnings
 from leafnet.taxonomy import Taxonomy, loose_name
 
 
@@ -40,12 +40,13 @@ def label_warnings(index: Index, pictures: Sequence[str]) -> list[str]:
 
 
 def overlap_warnings(index: Index, pictures: Sequence[str], splits: np.ndarray, split: str) -> list[str]:
-    """Pictures and groups that a scored split shares with the training one."""
+    """Pictures, plants and sittings that a scored split shares with the training one."""
     train, rows = (np.flatnonzero(splits == name).tolist() for name in ("train", split))
     warnings = []
     for keys, names, fault in (
         (pictures, index.paths, "are copies of"),
         (index.groups, index.groups, "share a group with"),
+        (index.sittings, index.sittings, "share a sitting with"),
     ):
         trained = {keys[row] for row in train} - {""}
         if shared := [names[row] for row in rows if keys[row] in trained]:
@@ -59,6 +60,12 @@ def overlap_warnings(index: Index, pictures: Sequence[str], splits: np.ndarray, 
 def split_warnings(index: Index, pictures: Sequence[str], splits: np.ndarray) -> list[str]:
     """What a reader of the score should know about this split."""
     warnings = [text for split in ("val", "test") for text in overlap_warnings(index, pictures, splits, split)]
+    named = {pair for pair in zip(index.groups, index.sittings, strict=True) if all(pair)}
+    if revisited := [plant for plant, count in Counter(plant for plant, _ in named).items() if count > 1]:
+        warnings.append(
+            f"{len(revisited):,} plants are in more than one sitting ({listing(sorted(revisited), 3)}), so a score "
+            "across sittings may be on plants that the model has seen."
+        )
     classes = set(index.labels.tolist())
     if untrained := sorted(classes - set(index.labels[splits == "train"].tolist())):
         names = listing(index.taxonomy.classes[label] for label in untrained)
@@ -68,10 +75,12 @@ def split_warnings(index: Index, pictures: Sequence[str], splits: np.ndarray) ->
     return warnings
 
 
-def background_warnings(index: Index, store: ImageStore, rows: np.ndarray) -> list[str]:
+def setup_warnings(index: Index, store: ImageStore, rows: np.ndarray) -> list[str]:
     """A sentence on the classes that their background gives away, among the images at `rows`."""
     labels = np.repeat(index.labels[rows], store.counts[rows])
-    return telling_backgrounds(store.traits[store.squares_of(rows)], labels, index.taxonomy.classes)
+    traits = store.traits[store.squares_of(rows)]
+    setup = SetUp.of(traits, labels)
+    return background_warnings(setup.unlike(traits, labels), labels, index.taxonomy.classes) if setup else []
 
 
 def leaf_warnings(index: Index, findings: Sequence[Finding]) -> list[str]:

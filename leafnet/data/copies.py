@@ -1,7 +1,7 @@
-"""Recognising one photo that was saved twice: resized, recompressed, mirrored or turned by quarters."""
+"""Recognising one photo, even if it was saved again: resized, recompressed, mirrored, turned or with other metadata."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy.fft import dctn
@@ -11,8 +11,10 @@ from scipy.sparse.csgraph import connected_components
 FREQUENCIES = 16
 SIGNATURE_WIDTH = FREQUENCIES**2 + 3
 MOST_COMPARED = 50_000
-MOST_REMEMBERED = 20_000  # They are half a kilobyte each, in every checkpoint.
 CHUNK = 512
+
+# Photos by their content hashes, each with its `packed` signature, or with "" if only its bytes are known.
+Fingerprints = dict[str, str]
 
 
 def signature(thumbnail: np.ndarray, source_side: int) -> np.ndarray:
@@ -37,41 +39,50 @@ def signature(thumbnail: np.ndarray, source_side: int) -> np.ndarray:
     return np.array([*sizes.ravel() / length, *tint, tolerance], np.float16)
 
 
-def _matches(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """For each chunk of `first`: its first row, and `[rows, len(second)]` marks of the pairs that are one picture."""
+def packed(signature: np.ndarray) -> str:
+    return base64.b64encode(signature.astype("<f2").tobytes()).decode()
+
+
+def recognise(photos: Fingerprints, among: Fingerprints) -> dict[str, str]:
+    """For each of `photos` that is `among` the others, the hash that it has there.
+
+    Every command asks by this whether a model has seen a photo.
+    """
+    found = {digest: digest for digest in photos if digest in among}
+    asked, known = ([digest for digest, text in side.items() if text] for side in (photos, among))
+    if (asked := [digest for digest in asked if digest not in found]) and known:
+        for start, distances in _distances(_unpacked(photos, asked), _unpacked(among, known)):
+            for row in np.flatnonzero(np.isfinite(distances).any(axis=1)):
+                found[asked[start + row]] = known[distances[row].argmin()]
+    return found
+
+
+def first_copies(hashes: Sequence[str], signatures: np.ndarray) -> list[str]:
+    """For each photo, the hash of the first that is the same picture, directly or through other copies."""
+    # Identical files are compared once, and match even where they are too plain to have a signature.
+    row_of = {digest: row for row, digest in enumerate(hashes)}
+    distinct, signatures, count = list(row_of), signatures[list(row_of.values())], len(row_of)
+    first = np.arange(count)
+    for start, distances in _distances(signatures, signatures):
+        rows, columns = np.nonzero(np.isfinite(distances))
+        links = np.concatenate([np.arange(count), rows + start]), np.concatenate([first, columns])
+        components = connected_components(coo_array((np.ones(len(links[0])), links), (count, count)), directed=False)[1]
+        first = np.unique(components, return_index=True)[1][components]
+    first_of = dict(zip(distinct, first.tolist(), strict=True))
+    return [distinct[first_of[digest]] for digest in hashes]
+
+
+def _unpacked(photos: Fingerprints, hashes: list[str]) -> np.ndarray:
+    return np.stack([np.frombuffer(base64.b64decode(photos[digest]), "<f2") for digest in hashes])
+
+
+def _distances(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """For each chunk of `first`: its first row, and its squared distances to `second`, infinite past the tolerance."""
     others, other_limits = second[:, :-1].astype(np.float32), second[:, -1].astype(np.float32) ** 2
     other_lengths = np.square(others).sum(axis=1)
     for start in range(0, len(first), CHUNK):
         chunk = first[start : start + CHUNK].astype(np.float32)
         own, limits = chunk[:, :-1], chunk[:, -1:] ** 2
-        squared_distances = np.square(own).sum(axis=1, keepdims=True) + other_lengths - 2 * own @ others.T
-        yield start, squared_distances < np.maximum(limits, other_limits)
-
-
-def first_copies(signatures: np.ndarray) -> np.ndarray:
-    """For each image, the first that is the same picture, directly or through other copies. Mostly that is itself."""
-    count = len(signatures)
-    first = np.arange(count)
-    for start, matches in _matches(signatures, signatures):
-        rows, columns = np.nonzero(matches)
-        links = np.concatenate([np.arange(count), rows + start]), np.concatenate([first, columns])
-        components = connected_components(coo_array((np.ones(len(links[0])), links), (count, count)), directed=False)[1]
-        first = np.unique(components, return_index=True)[1][components]
-    return first
-
-
-def has_copy(signatures: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """For each of `signatures`, whether `among` holds the same picture."""
-    return np.concatenate([matches.any(axis=1) for _, matches in _matches(signatures, among)])
-
-
-def packed(earlier: str, signatures: np.ndarray | None) -> str:
-    """Text for a model card, holding its `earlier` signatures and these. Past the limit, nothing is added."""
-    if signatures is None or len(signatures) > MOST_REMEMBERED:
-        return earlier
-    distinct = dict.fromkeys(row.astype("<f2").tobytes() for row in (*unpacked(earlier), *signatures))
-    return base64.b64encode(b"".join(distinct)).decode()
-
-
-def unpacked(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<f2").reshape(-1, SIGNATURE_WIDTH)
+        squares = np.square(own).sum(axis=1, keepdims=True) + other_lengths - 2 * own @ others.T
+        squares[squares >= np.maximum(limits, other_limits)] = np.inf
+        yield start, squares

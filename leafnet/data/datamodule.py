@@ -14,16 +14,16 @@ import xxhash
 from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 
-from leafnet.calibration import MIN_IMAGES
 from leafnet.data.cache import open_store
-from leafnet.data.checks import background_warnings, label_warnings, leaf_warnings, overlap_warnings, split_warnings
-from leafnet.data.copies import MOST_COMPARED
+from leafnet.data.checks import label_warnings, leaf_warnings, overlap_warnings, setup_warnings, split_warnings
+from leafnet.data.copies import MOST_COMPARED, Fingerprints
 from leafnet.data.index import SPLITS, Index
 from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader, resident_pixels, training_loader
-from leafnet.data.readers.collection import read_collection
+from leafnet.data.readers.collection import EACH_COLLECTION, join_collections, read_collection
 from leafnet.data.readers.lookup import join_taxonomy
-from leafnet.data.splits import hold_out, make_splits, share_of, units
+from leafnet.data.splits import hold_out, make_splits, share_of, split_units
 from leafnet.data.store import ImageStore
+from leafnet.decision.calibration import MIN_IMAGES
 from leafnet.errors import LeafnetError, listing
 from leafnet.files import as_written
 from leafnet.images import Framing
@@ -59,12 +59,13 @@ class LeafDataModule(LightningDataModule):
         label_pattern: A regular expression that finds the class, or each of `levels`, in a file's name.
         find_leaves: Cut out each leaf that lies on a plain ground, and give a photo the pooled answer of its leaves.
             If most training photos give no leaf, a fit uses every photo whole.
-        sitting_by: The column or folder level that names the day, season or camera. It takes the place of the group,
-            so that every score is on a sitting that the model has not seen.
+        sitting_by: The column or folder level that names the day, season or camera, so that every score is on a
+            sitting that the model has not seen. `collection` makes each of the roots a sitting.
         class_balance: How far training draws rare classes more often: 0 sees each image once an epoch, and 1 draws
             every class equally often.
         transform: A torchvision transform or a list of them, applied to each training image after `augmentation`. It
             gets and returns `[3, image_size, image_size]` floats from 0 to 1, which are not normalised.
+        more_roots: Further collections like `root`, such as other seasons, to be joined to it.
 
     Example:
         data = LeafDataModule("photos", image_size=224, batch_size=16)
@@ -97,6 +98,7 @@ class LeafDataModule(LightningDataModule):
         sitting_by: str | None = None,
         class_balance: float = 0.0,
         transform: nn.Module | list[nn.Module] | str | None = None,
+        more_roots: list[str | Path] | None = None,
     ) -> None:
         super().__init__()
         if batch_size < 1 or split_seed < 0:
@@ -106,15 +108,17 @@ class LeafDataModule(LightningDataModule):
         if not 0 <= class_balance <= 1:
             raise LeafnetError(f"class_balance is {class_balance}; it must be from 0 to 1.")
         self.root = Path(root).expanduser()
+        self.more_roots = [Path(other).expanduser().resolve() for other in more_roots or []]
         self.save_hyperparameters(logger=False)
-        self.hparams.update(to_plain({**self.hparams, "root": self.root.resolve(), "transform": _as_text(transform)}))
+        paths = {"root": self.root.resolve(), "more_roots": self.more_roots or None}
+        self.hparams.update(to_plain({**self.hparams, **paths, "transform": _as_text(transform)}))
         self.class_balance, self.transform = class_balance, transform
         if isinstance(augmentation, dict):  # As a checkpoint holds it.
             augmentation = Augmentation(**augmentation)
         self.preprocessing = Preprocessing(image_size, framing, crop_share, find_leaves)
         self._may_find_leaves = find_leaves
         self.batch_size, self.augmentation = batch_size, augmentation
-        self.levels, self.group_by, self.taxonomy_file = levels, sitting_by or group_by, taxonomy
+        self.levels, self.group_by, self.taxonomy_file = levels, group_by, taxonomy
         self.sitting_by = sitting_by
         self.path_column, self.split_column, self.encoding = path_column, split_column, encoding
         self.test_share, self.val_share, self.split_seed = test_share, val_share, split_seed
@@ -124,15 +128,12 @@ class LeafDataModule(LightningDataModule):
         self._resident: dict[torch.device, Tensor | None] = {}
 
     def read_index(self) -> Index:
-        return read_collection(
-            self.root,
-            self.levels,
-            self.group_by,
-            self.path_column,
-            self.split_column,
-            self.encoding,
-            self.label_pattern,
-        )
+        return self._read(self.root)
+
+    def _read(self, root: Path) -> Index:
+        columns = self.levels, self.group_by, self.path_column, self.split_column
+        sitting_by = None if self.sitting_by == EACH_COLLECTION else self.sitting_by
+        return read_collection(root, *columns, self.encoding, self.label_pattern, sitting_by)
 
     def test_quota(self, labels: np.ndarray) -> np.ndarray:
         """How many images of each class to hold out, where the data gives no split."""
@@ -141,6 +142,8 @@ class LeafDataModule(LightningDataModule):
     @cached_property
     def index(self) -> Index:
         index = self.read_index()
+        if self.more_roots:
+            index = join_collections([index, *map(self._read, self.more_roots)], self.sitting_by == EACH_COLLECTION)
         return join_taxonomy(index, Path(self.taxonomy_file), self.encoding) if self.taxonomy_file else index
 
     @property
@@ -169,7 +172,7 @@ class LeafDataModule(LightningDataModule):
             return train[:0]
         # A small set gives up to a fifth, to reach 50 images. A very large one needs no more than 10,000.
         share = min(max(50 / len(train), 0.1), 0.2, 10_000 / len(train))
-        labels, unit_of = self.index.labels[train], units(self.index.groups, self.store.pictures)[train]
+        labels, unit_of = self.index.labels[train], split_units(self.index, self.store.pictures)[train]
         quota = (np.bincount(labels) * share).astype(int)
         spare = train[hold_out(labels, unit_of, quota, self.split_seed)]
         # Whole groups are held out, so a class with two plants would lose half of its images.
@@ -189,12 +192,8 @@ class LeafDataModule(LightningDataModule):
         return digest.hexdigest()
 
     @cached_property
-    def training_hashes(self) -> list[str]:
-        return [self.store.hashes[row] for row in self.rows("train")]
-
-    @property
-    def training_signatures(self) -> np.ndarray | None:
-        return None if self.store.signatures is None else self.store.signatures[self.rows("train")]
+    def training_hashes(self) -> Fingerprints:
+        return self.store.fingerprints(self.rows("train"))
 
     def has_split(self, split: str) -> bool:
         return split in self.splits
@@ -208,7 +207,7 @@ class LeafDataModule(LightningDataModule):
         """What should stand beside any score on this data."""
         index, pictures = self.index, self.store.pictures
         found = index.warnings + label_warnings(index, pictures) + split_warnings(index, pictures, self.splits)
-        found += leaf_warnings(index, self.store.findings) + background_warnings(index, self.store, self.rows("train"))
+        found += leaf_warnings(index, self.store.findings) + setup_warnings(index, self.store, self.rows("train"))
         if self.store.signatures is None and not index.is_split:
             found.append(f"Past {MOST_COMPARED:,} images, only identical files are recognised as copies.")
         wants_test = not (index.is_split or self.train_on_all) and self.test_quota(index.labels).any()
@@ -245,25 +244,17 @@ class LeafDataModule(LightningDataModule):
                 "whole": counts.count(0) - empty,
                 "empty": empty,
             }
-        if self.sitting_by:
-            summary["sittings"] = len(set(self.index.groups))
+        if sittings := set(self.index.sittings) - {""}:
+            summary["sittings"] = len(sittings)
         return summary
 
     def split_table(self) -> list[dict[str, Any]]:
         """The rows of split.csv."""
-        index = self.index
-        return [
-            {
-                "path": as_written(path),
-                "label": index.taxonomy.classes[label],
-                "split": split,
-                "group": group,
-                "hash": digest,
-            }
-            for path, label, split, group, digest in zip(
-                index.paths, index.labels.tolist(), self.splits.tolist(), index.groups, self.store.hashes, strict=True
-            )
-        ]
+        rows, has_sittings = [], any(self.index.sittings)
+        for each, split, digest in zip(self.index.records(), self.splits.tolist(), self.store.hashes, strict=True):
+            row = {"path": as_written(each.path), "label": each.lineage[-1], "split": split, "group": each.group}
+            rows.append(row | {"hash": digest} | ({"sitting": each.sitting} if has_sittings else {}))
+        return rows
 
     def stored_split(self, table: list[dict[str, str]], split: str, fingerprint: str) -> "LeafDataModule":
         """A copy that holds exactly one split of a run's `split_table`, whatever has been added to the data since."""
@@ -281,14 +272,14 @@ class LeafDataModule(LightningDataModule):
                 "Restore them, or give --data.root to score the data as it is now."
             )
         data.fingerprint = fingerprint
-        data.training_hashes = [row["hash"] for row in table if row["split"] == "train"]
+        data.training_hashes = {row["hash"]: "" for row in table if row["split"] == "train"}
         return data
 
     def as_other_data(self, split: str) -> "LeafDataModule":
         """A copy for a model of other data. It holds the `split` that the data gives or, without one, every image."""
         reader = copy.copy(self)
         if not self.levels:
-            reader.group_by = None  # Nothing is split, and the column may be absent.
+            reader.group_by = reader.sitting_by = None  # Nothing is split, and the columns may be absent.
         index = reader.index
         if index.is_split:
             index = index.subset(np.flatnonzero(index.splits == split).tolist())
@@ -300,7 +291,7 @@ class LeafDataModule(LightningDataModule):
         data = copy.copy(self)
         vars(data).pop("store", None)
         data.index, data.splits, data.warnings = index, np.full(len(index), split), list(index.warnings)
-        data.fingerprint, data.training_hashes, data._resident = "", [], {}
+        data.fingerprint, data.training_hashes, data._resident = "", {}, {}
         return data
 
     @cached_property

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from leafnet.data.copies import Fingerprints
 from leafnet.data.index import Index
 from leafnet.data.store import ImageStore
 from leafnet.distributed import process_rank, world_size
@@ -68,9 +70,26 @@ class LeafDataset(Dataset[tuple[Tensor, int]]):
         resident: Tensor | None = None,
     ) -> None:
         self.index, self.hashes = index.subset(rows.tolist()), [store.hashes[row] for row in rows]
-        self.signatures = None if store.signatures is None else store.signatures[rows]
         self.taxonomy, self.preprocessing = index.taxonomy, store.preprocessing
         self.store, self.rows, self.device, self.workers, self.resident = store, rows, device, workers, resident
+
+    @cached_property
+    def photos(self) -> np.ndarray:
+        """For each of the squares, its photo's index."""
+        return np.repeat(np.arange(len(self)), self.store.counts[self.rows])
+
+    @property
+    def traits(self) -> np.ndarray:
+        """`[squares, trait_count]`."""
+        return self.store.traits[self.store.squares_of(self.rows)]
+
+    @property
+    def pictures(self) -> list[str]:
+        return [self.store.pictures[row] for row in self.rows]
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        return self.store.fingerprints(self.rows)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,6 +1,6 @@
 """Which images count toward a score: none that the model was trained on, and each of the others once."""
 
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Collection, Sized
 from typing import Any
 
 import numpy as np
@@ -8,32 +8,22 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from leafnet.card import ModelCard
-from leafnet.data import copies
-from leafnet.data.loader import Batch, Squares
+from leafnet.data.copies import recognise
+from leafnet.data.loader import Batch, LeafDataset, Squares
 from leafnet.distributed import process_rank, world_size
 
 
-def select_scored(
-    card: ModelCard, hashes: Sequence[str], signatures: np.ndarray | None, own_training: Collection[str] | None = None
-) -> np.ndarray:
+def select_scored(card: ModelCard, dataset: LeafDataset, own_training: Collection[str] = ()) -> np.ndarray:
     """Mark the images to score: not one that the model was trained on, in any run, nor a copy of one.
 
     Args:
-        hashes: The content hashes of the images on offer.
-        signatures: Their signatures, if they have any.
         own_training: If the images are a split of the model's own run, the hashes of that run's training images.
             Such a split is scored as it stands, so that a benchmark keeps its count, less only what an earlier run
             trained on. The run's warnings report any overlap.
-
-    >>> card = ModelCard(None, None, {}, trained_hashes=["a", "b"])
-    >>> select_scored(card, ["a", "b", "c"], None, own_training=["b"]).tolist()
-    [False, True, True]
     """
-    excluded = set(card.trained_hashes).difference(own_training or ())
-    is_scored = np.array([digest not in excluded for digest in hashes], dtype=bool)
-    if own_training is None and signatures is not None:
-        is_scored &= ~copies.has_copy(signatures, copies.unpacked(card.trained_signatures))
-    return is_scored
+    own = set(own_training)
+    seen = recognise(dataset.fingerprints, {key: text for key, text in card.trained_hashes.items() if key not in own})
+    return np.array([digest not in seen for digest in dataset.hashes], dtype=bool)
 
 
 def squares_of(batch: Any, rows: np.ndarray) -> Squares:

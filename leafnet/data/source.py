@@ -2,12 +2,12 @@
 
 from typing import Any, Protocol
 
-import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import Subset
 
 from leafnet.card import ModelCard
+from leafnet.data.copies import Fingerprints
 from leafnet.data.datamodule import LeafDataModule
 from leafnet.errors import LeafnetError
 from leafnet.preprocessing import Preprocessing
@@ -24,9 +24,7 @@ class DataSource(Protocol):
     @property
     def fingerprint(self) -> str: ...
     @property
-    def training_hashes(self) -> list[str]: ...
-    @property
-    def training_signatures(self) -> np.ndarray | None: ...
+    def training_hashes(self) -> Fingerprints: ...
     @property
     def warnings(self) -> list[str]: ...
     def overlap(self, split: str) -> list[str]: ...
@@ -54,8 +52,7 @@ class ForeignData:
         owner = data if self.is_datamodule else getattr(self.data, "dataset", None)
         while isinstance(owner, Subset):
             owner = owner.dataset
-        self.training_hashes: list[str] = getattr(owner, "hashes", [])
-        self.training_signatures: np.ndarray | None = getattr(owner, "signatures", None)
+        self.training_hashes: Fingerprints = getattr(owner, "fingerprints", {})
         taxonomy, preprocessing = getattr(owner, "taxonomy", None), getattr(owner, "preprocessing", None)
         if not self.is_datamodule:
             if taxonomy is None and hasattr(owner, "classes"):

@@ -26,6 +26,18 @@ def units(*keys: Sequence[str]) -> np.ndarray:
     return connected_components(graph, directed=False)[1]
 
 
+def split_units(index: Index, pictures: Sequence[str]) -> np.ndarray:
+    """Number what stays on one side of a split: a plant with any copies of its photos, and a sitting.
+
+    Where the same plants were photographed in every sitting, that would leave nothing to hold out. Sittings then go
+    before plants.
+    """
+    both = units(index.groups, index.sittings, pictures)
+    if any(index.sittings) and np.median(units_per_class(index.labels, both)[index.labels]) < 2:
+        return units(index.sittings, pictures)
+    return both
+
+
 def _shuffled_units(labels: np.ndarray, unit_of: np.ndarray, seed: int) -> list[tuple[list[int], Counter[int]]]:
     """Each unit's rows, with how many of them each class has."""
     members = defaultdict(list)
@@ -65,7 +77,7 @@ def make_splits(
     splits = index.splits.copy()
     if index.is_split and (not val_share or "val" in splits):
         return splits
-    unit_of = units(index.groups, pictures)
+    unit_of = split_units(index, pictures)
     if not index.is_split:
         splits[:] = np.where(hold_out(index.labels, unit_of, test_quota, seed), "test", "train")
     train = np.flatnonzero(splits == "train")
@@ -75,25 +87,36 @@ def make_splits(
     return splits
 
 
-def make_folds(
-    labels: np.ndarray, groups: Sequence[str], pictures: Sequence[str], count: int, seed: int
-) -> tuple[np.ndarray, int]:
-    """Deal images into stratified folds. Returns each one's fold, and how many classes had to have a group parted.
+def make_folds(labels: np.ndarray, levels: Sequence[np.ndarray] = (), seed: int = 0, most: int = 5) -> np.ndarray:
+    """Deal rows into stratified folds, and return each one's fold.
 
-    A class whose images are all of one group cannot be tested on another. Its images are dealt one by one instead,
-    which makes its score optimistic.
+    `levels` are ever finer ways to number the rows that should stay together, such as by plant and by photo. Each class
+    is dealt by the first of which it has two, or else by the last. With none, the rows are dealt one by one.
+
+    >>> folds = make_folds(np.array([0, 0, 0, 1, 1]), [np.array([0, 0, 1, 2, 2]), np.arange(5)])
+    >>> bool(folds[0] == folds[1] != folds[2] and folds[3] != folds[4])
+    True
     """
-    whole = units(groups, pictures)
-    units_of_class = Counter(label for label, _ in set(zip(labels.tolist(), whole.tolist(), strict=True)))
-    unit_of = units([group if units_of_class[c] > 1 else "" for c, group in zip(labels, groups, strict=True)], pictures)
+    levels = levels or [np.arange(len(labels))]
+    # Five folds waste less of the data, but three are enough for three images a class, and for very many.
+    count = most if np.median(np.unique(labels, return_counts=True)[1]) >= 5 and len(labels) <= 20_000 else 3
+    keys, is_placed = [], np.zeros(len(labels), bool)
+    for level in levels[:-1]:
+        is_dealt_here = ~is_placed & (units_per_class(labels, level)[labels] > 1)
+        keys.append(np.where(is_dealt_here, level.astype(str), "").tolist())
+        is_placed |= is_dealt_here
     folds = np.zeros(len(labels), dtype=int)
     filled, totals = np.zeros((labels.max() + 1, count), dtype=int), np.zeros(count)
-    for rows, counts in _shuffled_units(labels, unit_of, seed):
+    for rows, counts in _shuffled_units(labels, units(*keys, levels[-1].astype(str).tolist()), seed):
         # The fold with the fewest images of these classes; between equals, the smallest.
         fold = np.argmin(sum(filled[label] for label in counts) + totals / (len(labels) + 1))
         folds[rows] = fold
         totals[fold] += len(rows)
         for label, size in counts.items():
             filled[label, fold] += size
-    spread = (filled > 0).sum(axis=1) > 1
-    return folds, sum(1 for label, found in units_of_class.items() if found == 1 and spread[label])
+    return folds
+
+
+def units_per_class(labels: np.ndarray, unit_of: np.ndarray) -> np.ndarray:
+    """`[classes]`: how many units, such as plants, each class has rows in."""
+    return np.bincount(np.unique(np.stack([labels, unit_of]), axis=1)[0])

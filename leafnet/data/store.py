@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from leafnet.data.copies import first_copies
+from leafnet.data.copies import Fingerprints, first_copies, packed
 from leafnet.errors import LeafnetError
 from leafnet.images import UnreadableImage
 from leafnet.preprocessing import Finding, Preprocessing
@@ -56,13 +56,10 @@ class ImageStore:
     @cached_property
     def pictures(self) -> list[str]:
         """A key for each image that it shares with every copy of the same picture: the hash of the first."""
-        if self.signatures is None:
-            return self.hashes
-        # Identical files are compared once, and match even where they are too plain to have a signature.
-        row_of = {digest: row for row, digest in enumerate(self.hashes)}
-        distinct = list(row_of)
-        first = dict(zip(distinct, first_copies(self.signatures[list(row_of.values())]).tolist(), strict=True))
-        return [distinct[first[digest]] for digest in self.hashes]
+        return self.hashes if self.signatures is None else first_copies(self.hashes, self.signatures)
+
+    def fingerprints(self, rows: Sequence[int] | np.ndarray) -> Fingerprints:
+        return {self.hashes[row]: "" if self.signatures is None else packed(self.signatures[row]) for row in rows}
 
     def remapped(self) -> "ImageStore":
         """The same store. What is read through it leaves this process's memory when it is dropped."""

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from leafnet.fewshot.cache import FeatureCache
 from leafnet.fewshot.network import PrototypeNetwork, view_of
 from leafnet.fewshot.pooling import coverage_of
 from leafnet.images import in_parallel
-from leafnet.nn.devices import exact_float32
+from leafnet.nn.devices import cpu_has_bf16, exact_float32
 
 POOLING_VERSION = 1
 GPU_BATCH, CPU_BATCH = 128, 2
@@ -26,12 +26,22 @@ GPU_BATCH, CPU_BATCH = 128, 2
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return _has_onednn(device) and torch.cpu._is_avx512_bf16_supported()
+    return _has_onednn(device) and cpu_has_bf16()
 
 
 def _has_onednn(device: torch.device) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()
+    return device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available() and _private_operators_work()
+
+
+@cache
+def _private_operators_work() -> bool:
+    """torch does not promise to keep the two that `FastLinear` uses, which falls back on `linear` without them."""
+    try:
+        matrix = torch.ops.mkldnn._reorder_linear_weight(2 * torch.eye(2), 512)
+        return torch.ops.mkldnn._linear_pointwise(torch.ones(1, 2), matrix, None, "none", [], "").tolist() == [[2, 2]]
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 class FastLinear(nn.Module):

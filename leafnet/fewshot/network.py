@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, normalize
+from torch.nn.functional import interpolate, pad
 
-from leafnet.fewshot.pooling import Block, coverage_of, pool_leaf, pool_whole
-from leafnet.fewshot.whitening import Whitening
+from leafnet.fewshot.head import PrototypeHead
+from leafnet.fewshot.pooling import KIND_BLOCKS, Block, coverage_of, pool_leaf, pool_whole
 from leafnet.leaves.traits import CURVATURE, IS_LEAF, OUTLINE, OUTLINE_PARTS, TRAIT_COUNT
 from leafnet.nn.backbones import Backbone
-from leafnet.nn.prototypes import PrototypeBank
 
 
 def view_of(images: Tensor, view: int) -> Tensor:
@@ -25,14 +24,8 @@ def view_of(images: Tensor, view: int) -> Tensor:
     return posed.flip(-2, -1) if view & 1 else posed
 
 
-class PrototypeNetwork(nn.Module):
-    """Frozen backbones, with the bank as the classifier.
-
-    Each pooled stage is a block `x_b`, averaged over the views. With a whitening `W_b` and a weight `w_b` for each,
-
-        feature = concat(sqrt(w_b / sum(w)) * unit(W_b(x_b))),    logits = sum(w) * cos(feature, prototypes)
-
-    A class's prototype is that same feature of its mean `x`. The means are kept, so more images can be added later.
+class PrototypeNetwork(PrototypeHead):
+    """Frozen backbones in front of a `PrototypeHead`. Each pooled stage, averaged over the views, is a block.
 
     Args:
         classes: The number of classes.
@@ -44,10 +37,6 @@ class PrototypeNetwork(nn.Module):
         steady: For each block, whether it changes little with the camera. It comes with `widths`.
     """
 
-    block_weights: Tensor
-    class_means: Tensor
-    class_counts: Tensor
-
     def __init__(
         self,
         classes: int,
@@ -58,28 +47,14 @@ class PrototypeNetwork(nn.Module):
         leaf_pooling: bool = False,
         steady: list[bool] | None = None,
     ) -> None:
-        super().__init__()
-        self.backbones: Any = nn.ModuleList(Backbone(name, size) for name, size in backbones).eval()
+        built = nn.ModuleList(Backbone(name, size) for name, size in backbones).eval()
+        if not widths:
+            widths, steady = _measure_blocks(built, class_tokens, leaf_pooling)
+        pooled_blocks = range(len(widths) - (len(OUTLINE_PARTS) if leaf_pooling else 0))
+        super().__init__(classes, widths, steady, pooled_blocks[KIND_BLOCKS] or pooled_blocks if leaf_pooling else None)
+        self.pooled_widths = widths[: len(pooled_blocks)]
+        self.backbones: Any = built
         self.views, self.class_tokens, self.leaf_pooling = views, class_tokens, leaf_pooling
-        self.widths, self.steady = (widths, steady) if widths else self._measure_blocks()
-        self.width = sum(self.widths)
-        self.whitenings: Any = nn.ModuleList(Whitening(width) for width in self.widths)
-        self.bank = PrototypeBank(classes, self.width)
-        self.register_buffer("block_weights", torch.ones(len(self.widths)))
-        self.register_buffer("class_means", torch.zeros(classes, self.width))
-        self.register_buffer("class_counts", torch.zeros(classes))
-
-    @torch.no_grad()
-    def _measure_blocks(self) -> tuple[list[int], list[bool] | None]:
-        for backbone in self.backbones:
-            backbone.measure_width()  # Refuses a size that the backbone cannot take, and says why.
-        images = torch.zeros(1, 3, self.backbones[0].image_size, self.backbones[0].image_size)
-        traits = self.traits_or_zeros(images, None)
-        blocks = self.blocks(self.stages(images), coverage_of(traits))
-        if self.leaf_pooling:
-            blocks += [Block(traits[:, part], steady=part == CURVATURE) for part in OUTLINE_PARTS]
-        steady = [block.steady for block in blocks] if self.leaf_pooling else None
-        return [block.features.shape[1] for block in blocks], steady
 
     def spec(self) -> dict[str, Any]:
         spec = {
@@ -103,19 +78,10 @@ class PrototypeNetwork(nn.Module):
 
     def stages(self, images: Tensor, backbones: Any = None) -> list[list[Tensor]]:
         """Each backbone's maps, with a class token as a map of one pixel."""
-        images = images / 255 if images.dtype == torch.uint8 else images
-        found = []
-        for backbone in backbones or self.backbones:
-            size = backbone.image_size
-            scaled = images if size == images.shape[-1] else interpolate(images, size, mode="bilinear", antialias=True)
-            maps, tokens = backbone.stages(scaled)
-            tokens = [token[:, :, None, None] for token in tokens]
-            found.append(tokens if tokens and self.class_tokens else maps + tokens[-1:])
-        return found
+        return _stages(images, backbones or self.backbones, self.class_tokens)
 
     def blocks(self, stages: list[list[Tensor]], coverage: Tensor) -> list[Block]:
-        pooled = [pool_leaf(maps, coverage) if self.leaf_pooling else pool_whole(maps) for maps in stages]
-        return [block for blocks in pooled for block in blocks]
+        return _blocks(stages, coverage, self.leaf_pooling)
 
     def backbone_features(self, images: Tensor, coverage: Tensor, backbones: Any = None) -> Tensor:
         """`[batch, width]` joined blocks, without the outline's. `backbones` stand in for the network's own."""
@@ -143,33 +109,43 @@ class PrototypeNetwork(nn.Module):
         posed = [torch.cat([view_of(part, view) for view in range(views)]) for part in (images, coverage_of(traits))]
         return self.with_outline(self.backbone_features(*posed).unflatten(0, (views, -1)).transpose(0, 1), traits)
 
-    def embed(self, pooled: Tensor) -> Tensor:
-        """`[batch, width]` joined blocks to unit-length features."""
-        shares = (self.block_weights / self.block_weights.sum()).sqrt()
-        blocks = zip(self.whitenings, pooled.split(self.widths, dim=1), strict=True)
-        # A block that is at its centre but for rounding must stay near 0, and not be stretched to unit length.
-        parts = [shares[b] * normalize(whiten(block), dim=1, eps=1e-2) for b, (whiten, block) in enumerate(blocks)]
-        return normalize(torch.cat(parts, dim=1), dim=1)
-
     def forward(self, images: Tensor, traits: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return self.classify(self.pooled(images, traits))
-
-    def classify(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and features, from `[batch, views, width]`."""
-        features = self.embed(pooled.mean(dim=1))
-        return self.block_weights.sum() * self.bank(features), features
-
-    def steady_logits(self, features: Tensor) -> Tensor:
-        """The logits that the steady blocks alone would give, with even weights."""
-        assert self.steady is not None
-        blocks = zip(
-            features.split(self.widths, 1), self.bank.prototypes.split(self.widths, 1), self.steady, strict=True
-        )
-        cosines = [normalize(own, eps=1e-4) @ normalize(known, eps=1e-4).T for own, known, steady in blocks if steady]
-        return self.block_weights.sum() * torch.stack(cosines).mean(dim=0)
+        """Logits and embeddings."""
+        scores = self.score(self.pooled(images, traits).mean(dim=1))
+        return scores["logits"], scores["embedding"]
 
     @torch.no_grad()
-    def set_classes(self, means: Tensor, counts: Tensor) -> None:
-        """Make the bank from `[classes, width]` class means. A class without images gets a prototype of zeros."""
-        self.class_means, self.class_counts = means.to(self.class_means), counts.to(self.class_counts)
-        self.bank.prototypes = self.embed(self.class_means) * (self.class_counts[:, None] > 0)
+    def load_head(self, head: PrototypeHead) -> None:
+        """Take what was fitted. `head` may lack the last blocks, which then get no weight."""
+        self.block_weights.copy_(pad(head.block_weights, (0, len(self.widths) - len(head.widths))))
+        for own, fitted in zip(self.whitenings, head.whitenings, strict=False):
+            own.load_state_dict(fitted.state_dict())
+        self.set_classes(pad(head.class_means, (0, self.width - head.width)), head.class_counts)
+
+
+def _stages(images: Tensor, backbones: Any, class_tokens: bool) -> list[list[Tensor]]:
+    images = images / 255 if images.dtype == torch.uint8 else images
+    found = []
+    for backbone in backbones:
+        size = backbone.image_size
+        scaled = images if size == images.shape[-1] else interpolate(images, size, mode="bilinear", antialias=True)
+        maps, tokens = backbone.stages(scaled)
+        tokens = [token[:, :, None, None] for token in tokens]
+        found.append(tokens if tokens and class_tokens else maps + tokens[-1:])
+    return found
+
+
+def _blocks(stages: list[list[Tensor]], coverage: Tensor, leaf_pooling: bool) -> list[Block]:
+    return [block for maps in stages for block in (pool_leaf(maps, coverage) if leaf_pooling else pool_whole(maps))]
+
+
+@torch.no_grad()
+def _measure_blocks(backbones: Any, class_tokens: bool, leaf_pooling: bool) -> tuple[list[int], list[bool] | None]:
+    """The blocks' widths and, with leaf pooling, which of them are steady."""
+    for backbone in backbones:
+        backbone.measure_width()  # Refuses a size that the backbone cannot take, and says why.
+    images, traits = torch.zeros(1, 3, backbones[0].image_size, backbones[0].image_size), torch.zeros(1, TRAIT_COUNT)
+    blocks = _blocks(_stages(images, backbones, class_tokens), coverage_of(traits), leaf_pooling)
+    if leaf_pooling:
+        blocks += [Block(traits[:, part], steady=part == CURVATURE) for part in OUTLINE_PARTS]
+    return [block.features.shape[1] for block in blocks], [block.steady for block in blocks] if leaf_pooling else None

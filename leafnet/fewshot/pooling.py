@@ -8,6 +8,10 @@ from torch.nn.functional import avg_pool2d, interpolate
 
 from leafnet.leaves.traits import COVERAGE, COVERAGE_SIDE
 
+# Of `pool_leaf`'s blocks, those that best tell another kind of leaf from another camera: the middle map's margin and
+# spread, and the last map's blade and margin.
+KIND_BLOCKS = slice(2, 6)
+
 
 class Block(NamedTuple):
     """`[batch, width]` features. A `steady` block changes little with the camera and the light."""

@@ -1,23 +1,20 @@
-"""From scores to names and verdicts. Checkpoints, exported models and test runs all answer through this code."""
+"""A decision in names and words."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from leafnet.calibration import PRECISION, Calibration, log_softmax
 from leafnet.card import ModelCard
-from leafnet.inference.evidence import Evidence
-from leafnet.preprocessing import Finding
-from leafnet.setups import CUES
+from leafnet.decision.evidence import Evidence
+from leafnet.decision.verdicts import PRECISION, Decision, decide
+from leafnet.inference.scores import ScoredPhoto
+from leafnet.taxonomy import Taxonomy
 
 Verdict = Literal["identified", "uncertain", "unknown", "error"]
-SHORTLIST_OF_ONE = 0.8  # Below this confidence, a short list also holds the runner-up.
-# In quite another set-up the temperature and the novelty limit are raised by these.
-SHIFT_TEMPERATURE, SHIFT_NOVELTY = 0.8, 0.15
 EMPTY_NOVELTY = 1.0
 OFF_LIST = "more like a class that is not on the list"
+MIXED = "the leaves seem to be of different plants"
 
 
 @dataclass
@@ -26,11 +23,11 @@ class Answer:
 
     Attributes:
         label: The best known class, whatever the verdict.
-        confidence: Its probability among all the model's classes, even where only some may be named.
+        confidence: Its probability if the plant is of one of the model's classes, even where only some may be named.
         novelty: Higher is less like anything known.
         summary: The most that can safely be said, such as "Quercus, species uncertain".
         safe_rank: The deepest rank on which the whole short list agrees.
-        shortlist: The classes that hold the truth at the calibration's `coverage`, best first.
+        shortlist: The classes that the leaves do not rule out, best first.
         lineage: The label's taxon at each rank, with that taxon's summed probability.
         top: The most probable taxa at each rank.
         embedding: The image's unit-length feature, if it was asked for.
@@ -64,7 +61,7 @@ class Answer:
 
     def to_brief_row(self) -> dict[str, Any]:
         """One row of a table for the eye."""
-        confidence = "" if self.confidence is None else f"{self.confidence:.1%}"
+        confidence = "" if self.verdict in ("unknown", "error") else f"{self.confidence:.1%}"
         remarks = [self.error or ("" if self.verdict == "identified" else self.summary), self.photo_note]
         remark = "; ".join(dict.fromkeys(filter(None, remarks)))
         return {"path": self.path, "label": self.label, "confidence": confidence, "verdict": self.verdict, "": remark}
@@ -81,47 +78,35 @@ class Answer:
         return row | ({} if self.group is None else {"group": self.group}) | {"error": self.error}
 
 
-def probabilities(card: ModelCard, evidence: Evidence) -> np.ndarray:
-    """`[rows, classes]` calibrated log probabilities. More leaves make them firmer, and another set-up softer."""
-    logits = evidence.logits.astype(np.float64)
-    if calibration := card.calibration:
-        temperature = calibration.temperature * (1 + SHIFT_TEMPERATURE * evidence.shift)
-        logits = logits * (calibration.firmness(evidence.leaves) / temperature)[:, None]
-    return log_softmax(logits)
-
-
 def answer(
-    card: ModelCard, evidence: Evidence, top_k: int = 5, allowed: np.ndarray | None = None, precision: float = PRECISION
-) -> list[Answer]:
-    """An answer for each row. `allowed` marks the classes that may be named, and `precision` is that of `identified`.
+    card: ModelCard, leaves: Evidence, top_k: int = 5, allowed: np.ndarray | None = None, precision: float = PRECISION
+) -> Answer:
+    """The answer for one plant's leaves. `allowed` marks the classes that may be named.
 
     Probabilities are over all the classes. Rescaled to a list, they would make a poor match look certain.
     """
     allowed = np.ones(len(card.taxonomy), bool) if allowed is None else allowed
-    answers = []
-    for row, novelty, shift in zip(probabilities(card, evidence), evidence.novelty, evidence.shift, strict=True):
-        found = _names(card, row, top_k, allowed)
-        found.novelty = round(float(novelty), 6)
-        # A known plant in another set-up is far from every prototype too, which says nothing against the plant.
-        _judge(card, found, row, float(novelty - SHIFT_NOVELTY * shift), allowed, precision)
-        answers.append(found)
-    return answers
+    decision = decide(card.calibration, leaves, precision)
+    found = _names(card.taxonomy, decision.log_probabilities, top_k, allowed)
+    found.novelty, found.verdict = round(decision.novelty, 6), decision.verdict
+    _summarise(card, found, decision, allowed)
+    return found
 
 
-def empty_answer() -> Answer:
-    return Answer(confidence=0.0, verdict="unknown", novelty=EMPTY_NOVELTY, summary="no leaf was found")
+def photo_answer(card: ModelCard, photo: ScoredPhoto) -> Answer:
+    """What can be said of a photo before its leaves are named. For an empty page, that is all."""
+    found = Answer(leaves=photo.finding.leaves, photo_note=photo.note(card))
+    if photo.finding.is_empty:
+        return replace(found, confidence=0.0, verdict="unknown", novelty=EMPTY_NOVELTY, summary="no leaf was found")
+    return found
 
 
-def photo_note(card: ModelCard, leaves: Evidence, found: int, problems: Sequence[str]) -> str:
-    """The note on one photo, from its squares' evidence, the number of leaves `found` and the finder's problems."""
-    notes = list(problems)
-    notes += [cue.note for cue, share in zip(CUES, leaves.unlike.mean(axis=0), strict=True) if share >= 0.5]
-    if card.setup and not found and not problems:
-        notes.append("no leaf was found on a plain background, so the whole photo was used, unlike the training photos")
-    dissenting = int(np.sum(leaves.logits.argmax(axis=1) != leaves.logits.mean(axis=0).argmax()))
-    if dissenting:
-        notes.append(f"the leaves disagree: {dissenting} of {len(leaves.logits)} look more like another class")
-    return "; ".join(notes)
+def labelled_row(card: ModelCard, photo: ScoredPhoto, path: str, truth: str) -> dict[str, Any]:
+    """A row of predictions.csv, for a photo whose class is known."""
+    found = photo_answer(card, photo)
+    if not photo.finding.is_empty:
+        found = replace(answer(card, photo.evidence), leaves=found.leaves, photo_note=found.photo_note)
+    return {"path": path, "truth": truth} | replace(found, path=path).to_row()
 
 
 def _best(scores: np.ndarray, allowed: np.ndarray, count: int) -> list[int]:
@@ -132,10 +117,10 @@ def _best(scores: np.ndarray, allowed: np.ndarray, count: int) -> list[int]:
     return indices[np.argsort(-scores[indices], kind="stable")].tolist()
 
 
-def _names(card: ModelCard, log_probabilities: np.ndarray, top_k: int, allowed: np.ndarray) -> Answer:
-    taxonomy, probabilities = card.taxonomy, np.exp(log_probabilities)
+def _names(taxonomy: Taxonomy, log_probabilities: np.ndarray, top_k: int, allowed: np.ndarray) -> Answer:
+    probabilities = np.exp(log_probabilities)
     best = _best(log_probabilities, allowed, top_k)[0]
-    found = Answer(label=taxonomy.classes[best], verdict="uncertain")
+    found = Answer(label=taxonomy.classes[best])
     for rank in taxonomy.ranks:
         names, ancestors = taxonomy.names(rank), taxonomy.ancestors(rank)
         summed = np.bincount(ancestors, probabilities)
@@ -148,57 +133,34 @@ def _names(card: ModelCard, log_probabilities: np.ndarray, top_k: int, allowed: 
     return found
 
 
-def _is_identified(calibration: Calibration, confidence: float, listed: int, precision: float) -> bool:
-    if calibration.precisions:
-        return confidence >= calibration.confidence_for(precision)
-    # Formats 1 and 2 did not measure it, and ask for a short list of one.
-    return listed == 1 and confidence >= (SHORTLIST_OF_ONE if precision <= PRECISION else precision)
-
-
-def _judge(
-    card: ModelCard, found: Answer, log_probabilities: np.ndarray, novelty: float, allowed: np.ndarray, precision: float
-) -> None:
-    """Fill in the verdict, the short list and the summary."""
-    taxonomy, calibration, best = card.taxonomy, card.calibration, _best(log_probabilities, allowed, 1)[0]
-    is_off_list, confidence = log_probabilities[best] < log_probabilities.max(), found.confidence or 0.0
-    if calibration is None:
-        found.summary = OFF_LIST if is_off_list else f"perhaps {found.label}"
+def _summarise(card: ModelCard, found: Answer, decision: Decision, allowed: np.ndarray) -> None:
+    """Fill in the short list and the summary, and lower the verdict if the best class may not be named."""
+    taxonomy, scores = card.taxonomy, decision.log_probabilities
+    candidates = decision.is_plausible & allowed
+    listed = _best(scores, candidates, len(scores)) if candidates.any() else _best(scores, allowed, 1)
+    if card.calibration.is_fitted:
+        found.shortlist = [taxonomy.classes[label] for label in listed]
+    if not allowed[decision.best]:
+        is_possible = decision.is_plausible[listed[0]] and decision.verdict != "unknown"
+        found.verdict, found.summary = "uncertain" if is_possible else "unknown", OFF_LIST
+    if found.verdict == "unknown":
+        found.summary = found.summary or "unlike the known classes"
+        return
+    if found.verdict == "identified":
+        found.summary, found.safe_rank = taxonomy.classes[decision.best], taxonomy.ranks[-1]
         return
 
-    plausible = np.exp(log_probabilities) >= calibration.shortlist_floor
-    length = int(np.count_nonzero(plausible & allowed))
-    listed = _best(log_probabilities, allowed, max(length, 1 if confidence >= SHORTLIST_OF_ONE else 2))
-    found.shortlist = [taxonomy.classes[label] for label in listed]
-    if novelty > calibration.novelty_limit or (is_off_list and not plausible[best]):
-        found.verdict, found.summary = "unknown", OFF_LIST if is_off_list else "unlike the known classes"
-        return
-    is_usual = calibration.usual_novelty is None or novelty <= calibration.usual_novelty
-    if is_usual and _is_identified(calibration, confidence, len(listed), precision):
-        found.verdict, found.summary, found.safe_rank = "identified", taxonomy.classes[best], taxonomy.ranks[-1]
-        return
-
-    # A rank is safe only if the classes that may not be named agree on it too.
-    contenders = listed + _best(log_probabilities, np.ones_like(allowed), max(int(plausible.sum()), 2))
+    # A rank is safe only if the runner-up, and the classes that may not be named, agree on it too.
+    contenders = [*np.flatnonzero(decision.is_plausible), *_best(scores, np.ones_like(allowed), 2)]
     safe = [rank for rank in taxonomy.ranks[:-1] if np.ptp(taxonomy.ancestors(rank)[contenders]) == 0]
-    found.safe_rank = safe[-1] if safe else None
-    if is_off_list:
-        found.summary = OFF_LIST
-    elif safe:
-        found.summary = f"{found.lineage[safe[-1]][0]}, {taxonomy.ranks[len(safe)]} uncertain"
-    elif len(listed) == 1:
+    found.safe_rank = safe[-1] if safe and found.shortlist else None
+    if found.summary:
+        return
+    if decision.is_mixed:
+        found.summary = MIXED
+    elif found.safe_rank:
+        found.summary = f"{found.lineage[found.safe_rank][0]}, {taxonomy.ranks[len(safe)]} uncertain"
+    elif len(found.shortlist) <= 1:
         found.summary = f"perhaps {found.label}"
     else:
         found.summary = " or ".join(found.shortlist) if len(listed) <= 3 else f"one of {len(listed)} classes"
-
-
-def labelled_rows(
-    card: ModelCard, leaves: Evidence, findings: Sequence[Finding], sizes: np.ndarray, labels: np.ndarray
-) -> list[dict[str, Any]]:
-    """Table rows for photos whose classes are known. Each photo has `sizes` of the `leaves`."""
-    rows, ends = [], np.cumsum(sizes)
-    for photo, found in enumerate(answer(card, leaves.pooled(sizes))):
-        finding, own = findings[photo], leaves.take(slice(ends[photo] - sizes[photo], ends[photo]))
-        found = empty_answer() if finding.is_empty else found
-        found.leaves, found.photo_note = finding.leaves, photo_note(card, own, finding.leaves, finding.problems)
-        rows.append({"path": "", "truth": card.taxonomy.classes[labels[photo]]} | found.to_row())
-    return rows

@@ -3,33 +3,16 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from leafnet.data.index import SPLIT_NAMES
-from leafnet.data.readers.table import CLASS_COLUMNS, OTHER_CLASS_COLUMNS, find_table
+from leafnet.data.readers.photo_table import PhotoTable, find_table
+from leafnet.data.readers.table import CLASS_COLUMNS, OTHER_CLASS_COLUMNS
 from leafnet.errors import LeafnetError, listing
-from leafnet.inference.inputs import Picture, PoolBy, list_pictures
+from leafnet.inference.inputs import Picture, PoolBy, list_pictures, pooling_names, table_pictures
 from leafnet.tables import SUFFIXES, column_key
-from leafnet.taxonomy import Taxonomy, binomial, clean_name, loose_name
-
-
-class ClassFinder:
-    """Finds the class that a tag names, whatever its case and spacing. A near miss is never taken for a match.
-
-    >>> finder = ClassFinder(Taxonomy.flat(["Gamay", "Pinot noir"]))
-    >>> finder.find("PINOT_NOIR"), finder.find("Gammay")
-    (1, None)
-    """
-
-    def __init__(self, taxonomy: Taxonomy) -> None:
-        self._exact = {name: label for label, name in enumerate(taxonomy.classes)}
-        spellings = Counter(map(loose_name, taxonomy.classes))
-        self._loose = {
-            loose_name(name): label for name, label in self._exact.items() if spellings[loose_name(name)] == 1
-        }
-
-    def find(self, tag: str) -> int | None:
-        return self._exact.get(clean_name(tag), self._loose.get(loose_name(clean_name(tag))))
+from leafnet.taxonomy import Taxonomy, binomial, clean_name
 
 
 def read_claims(
@@ -47,51 +30,66 @@ def read_claims(
     table = find_table(path)
     if claim_column and not table:
         raise LeafnetError(f"{path} has no labels.csv, so it has no column '{claim_column}'. Give the table's path.")
-    pictures, notes = list_pictures(table or path, pool_by, path_column, encoding)
     if table is None:
-        return pictures, _folder_claims(path, pictures, ClassFinder(taxonomy)), notes
-    rows = [{column_key(heading): clean_name(text) for heading, text in each.cells} for each in pictures]
-    claims, note = _table_claims(table, rows, taxonomy, claim_column)
-    return pictures, claims, notes + note
+        pictures, notes = list_pictures(path, pool_by, path_column, encoding)
+        return pictures, _folder_claims(path, pictures, taxonomy), notes
+    rows, notes = PhotoTable(table, path_column, encoding), []
+    pictures = table_pictures(rows, pool_by, taxonomy.ranks[-1:], notes)
+    claims = _table_claims(rows, taxonomy, claim_column, notes)
+    for column in pooling_names(pool_by, rows):
+        if column in rows:
+            rows.check_groups(column, claims)
+    return pictures, claims, notes + rows.unlisted_warnings()
 
 
-def _table_claims(
-    table: Path, rows: list[dict[str, str]], taxonomy: Taxonomy, claim_column: str | None
-) -> tuple[list[str], list[str]]:
+def _table_claims(table: PhotoTable, taxonomy: Taxonomy, claim_column: str | None, notes: list[str]) -> list[str]:
     """The tags from the first of the usual class columns that names any class of the model."""
-    finder, headings = ClassFinder(taxonomy), list(rows[0])
     usual = ["claim", "tag", column_key(taxonomy.ranks[-1]), *CLASS_COLUMNS, *OTHER_CLASS_COLUMNS]
-    if "label" in headings and {"verdict", "outcome"} & set(headings):
+    if "label" in table and ("verdict" in table or "outcome" in table):
         # In a table of earlier answers, `label` is the model's own opinion.
         usual = ["your_label" if name == "label" else name for name in usual]
     wanted = [column_key(claim_column)] if claim_column else dict.fromkeys(usual)
-    candidates = [name for name in wanted if name in headings]
-    if not candidates:
+    if not (candidates := [name for name in wanted if name in table]):
         missing = f"'{claim_column}'" if claim_column else "called tag, label, cultivar or species"
         raise LeafnetError(
-            f"{table} has no column {missing}; beside the photos it has {listing(headings, 20) or 'none'}. "
-            "Name the column of the tags with --claim_column."
+            f"{table.file} has no column {missing}; it has {listing(table.header, 20)}. Name the column of the tags "
+            "with --claim_column."
         )
 
-    def claim(row: dict[str, str], column: str) -> str:
-        tag = row.get(column, "")
-        if column == "species" and tag and row.get("genus") and finder.find(tag) is None:
-            return binomial(row["genus"], tag)
-        return tag
+    def tags(column: str, cells: list[str]) -> list[str]:
+        if column != "species" or "genus" not in table:
+            return cells
+        pairs = zip(map(clean_name, table.cells("genus")), cells, strict=True)
+        return [binomial(genus, tag) if genus and tag and taxonomy.find(tag) is None else tag for genus, tag in pairs]
 
-    known = (name for name in candidates if any(finder.find(claim(row, name)) is not None for row in rows))
-    column = next(known, candidates[0])
-    note = f"The tags were read from the column '{column}'. To check another, give --claim_column."
-    return [claim(row, column) for row in rows], [note] if len(candidates) > 1 else []
+    def names_a_class(column: str) -> bool:
+        return any(taxonomy.find(tag) is not None for tag in tags(column, table.cells(column)))
+
+    column = next(filter(names_a_class, candidates), candidates[0])
+    if len(candidates) > 1:
+        notes.append(f"The tags were read from the column '{column}'. To check another, give --claim_column.")
+    return tags(column, table.names(column))
 
 
-def _folder_claims(root: Path, pictures: Sequence[Picture], finder: ClassFinder) -> list[str]:
-    """Folders may be nested, as in genus/species/plant. The tags are at the depth that names the most classes."""
+def _folder_claims(root: Path, pictures: Sequence[Picture], taxonomy: Taxonomy) -> list[str]:
+    """Folders may be nested, as in genus/species/plant. The tags are at the depth that names the most classes.
+
+    Plants' numbers may name classes too. Between equals the tags are the upper, since plants lie inside their class.
+    """
     folders = []
     for picture in pictures:
         parts = [clean_name(part) for part in Path(picture.name).relative_to(root).parts[:-1]]
-        is_split = bool(parts) and parts[0].casefold() in SPLIT_NAMES and finder.find(parts[0]) is None
+        is_split = bool(parts) and parts[0].casefold() in SPLIT_NAMES and taxonomy.find(parts[0]) is None
         folders.append([clean_name(root.resolve().name), *(parts[1:] if is_split else parts)])
-    matches = Counter(depth for names in folders for depth, name in enumerate(names) if finder.find(name) is not None)
-    depth = max(matches, key=lambda depth: (matches[depth], depth)) if matches else min(max(map(len, folders)) - 1, 1)
-    return [names[depth] if depth < len(names) else "" for names in folders]
+    by_depth = list(zip_longest(*folders, fillvalue=""))
+    matches = [Counter(name for name in names if taxonomy.find(name) is not None) for names in by_depth]
+    if not any(matches):
+        return list(by_depth[min(len(by_depth) - 1, 1)])
+    best = max(range(len(matches)), key=lambda depth: len(matches[depth]))
+    for depth in range(best):
+        if matches[depth] and any(map(str.isdigit, matches[best])):
+            raise LeafnetError(
+                f"In {root}, the tags could be the folders {listing(matches[depth], 3)} or the folders "
+                f"{listing(matches[best], 3)} inside them. List the photos and their tags in a labels.csv."
+            )
+    return list(by_depth[best])

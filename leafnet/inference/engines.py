@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from leafnet.card import ModelCard
+from leafnet.decision.held_out import HeldOut
 from leafnet.errors import LeafnetError
 from leafnet.images import usable_cores
 from leafnet.leaves.traits import TRAIT_COUNT
@@ -17,17 +18,19 @@ CARD_PROPERTY = "leafnet"
 class Outputs(NamedTuple):
     """`[images, classes]` logits and cosines with the prototypes, and `[images, width]` unit-length embeddings.
 
-    A network with leaf pooling also gives the logits of its steady blocks alone.
+    A frozen network also gives each image's `distance` and, with leaf pooling, the logits of its steady blocks alone.
     """
 
     logits: np.ndarray
     similarity: np.ndarray
     embedding: np.ndarray
     steady_logits: np.ndarray | None = None
+    distance: np.ndarray | None = None
 
 
 class Engine(Protocol):
     card: ModelCard
+    held_out: HeldOut | None
     batch_size: int
 
     def __call__(self, pixels: np.ndarray, traits: np.ndarray) -> Outputs:
@@ -60,6 +63,7 @@ def open_engine(model: str | Path, device: str | None = None) -> Engine:
 
 
 class OnnxEngine:
+    held_out: HeldOut | None = None
     batch_size = 1  # On a CPU one image's activations stay in the cache, and a larger batch is slower.
 
     def __init__(self, file: Path, contents: bytes | None = None) -> None:
@@ -83,4 +87,5 @@ class OnnxEngine:
             traits = np.zeros((len(pixels), TRAIT_COUNT), np.float32)
         given = {"pixels": pixels, "traits": traits}
         inputs = {each.name: np.ascontiguousarray(given[each.name]) for each in self.session.get_inputs()}
-        return Outputs(*self.session.run(None, inputs))
+        names = [each.name for each in self.session.get_outputs()]
+        return Outputs(**dict(zip(names, self.session.run(None, inputs), strict=True)))

@@ -7,25 +7,24 @@ from pathlib import Path
 import numpy as np
 
 from leafnet.card import ModelCard
-from leafnet.checkpoint import save_network
+from leafnet.checkpoint import SavedModel, load_model, save_model
 from leafnet.data.cache import open_store
 from leafnet.data.checks import leaf_warnings
-from leafnet.data.copies import packed
+from leafnet.data.copies import recognise
 from leafnet.data.index import Index
 from leafnet.data.loader import LeafDataset
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.errors import LeafnetError, listing
-from leafnet.fewshot.fit import add_images, leaves_of
+from leafnet.fewshot.fit import add_images
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.files import atomic_folder
 from leafnet.inference.engines import is_exported, model_file
 from leafnet.inference.references import References
-from leafnet.inference.torch_engine import TorchEngine
+from leafnet.nn.devices import find_device
 from leafnet.overwrite import check_overwrite
 from leafnet.runs import RunFolder
-from leafnet.setups import BACKGROUND, mostly, telling_warnings
-from leafnet.tables import read_csv
+from leafnet.setups import background_warnings
 from leafnet.taxonomy import Taxonomy, loose_name
 
 CAVEAT = "Images were enrolled after this model was calibrated. If they were many, fit it again on all the images."
@@ -69,81 +68,67 @@ def enroll(
     if is_exported(output) or output.is_file() or RunFolder(output).taken_names():
         raise LeafnetError(f"{output} cannot take the new model. Give --output a new folder or a new .ckpt file.")
     check_overwrite(target)
-    engine = TorchEngine(file)
-    network, card = engine.network, engine.card
+    network, card, held_out = load_model(file)
     if not isinstance(network, PrototypeNetwork):
         raise LeafnetError(
             f"{file} answers through a trained linear layer, which has no output for a new class and does not change "
             "with its prototypes. Train it again with the new images, or use quick.yaml or best.yaml, which enroll."
         )
-    _recover_record(card, RunFolder(file.resolve().parent.parent))
     index = read_collection(
         Path(images), levels, path_column=path_column, encoding=encoding, label_pattern=label_pattern
     )
     index = join_taxonomy(index, Path(taxonomy), encoding) if taxonomy else index
     store = open_store(index.root, index.paths, card.preprocessing)
-    hashes, labels = store.hashes, [index.taxonomy.classes[label] for label in index.labels]
-    # From format 3 the hashes also hold what an earlier run taught the backbone, which is in no class mean.
-    known = set(card.trained_labels if card.training_views else card.trained_hashes)
+    labels = [index.taxonomy.classes[label] for label in index.labels]
     marked = np.flatnonzero(np.isin(index.splits, ["val", "test"])).tolist()
     training = np.flatnonzero(np.isin(index.splits, ["", "train"])).tolist()
     _merge(card.taxonomy, index.subset(training))  # Refuses names that do not fit, before any image is left out.
-    held_out = {*card.held_out_hashes, *(hashes[row] for row in marked)} - known
-    offered = [row for row in training if hashes[row] not in held_out]
-    _check_labels(card, [(index.paths[row], hashes[row], labels[row]) for row in offered])
+    # The other trained images are those that an earlier run taught the backbone, which are in no class mean.
+    known = {digest: card.trained_hashes.get(digest, "") for digest in card.trained_labels}
+    learnt = recognise(store.fingerprints(training), known)
+    reserved = recognise(store.fingerprints(training), card.held_out_hashes | store.fingerprints(marked))
+    offered = [row for row in training if store.hashes[row] in learnt or store.hashes[row] not in reserved]
+    pictures = {row: learnt.get(store.hashes[row], store.pictures[row]) for row in offered}
+    _check_labels(card, [(index.paths[row], pictures[row], labels[row]) for row in offered])
     left_out, offered = len(index) - len(offered), [row for row in offered if not store.is_empty[row]]
-    fresh = {hashes[row]: row for row in offered if hashes[row] not in known}
-    rows, repeated = list(fresh.values()), len(offered) - len(fresh)
+    rows = sorted({pictures[row]: row for row in reversed(offered) if pictures[row] not in known}.values())
+    repeated = len(offered) - len(rows)
     if not rows:
         raise LeafnetError(
             f"{images} holds no training image that the model does not have already: it has {repeated:,}, and "
             f"{left_out:,} are val or test images. Give new photos, or fit on all with --data.train_on_all true."
         )
     merged = _merge(card.taxonomy, index.subset(rows))
-    dataset = LeafDataset(index, store, np.array(rows), engine.device)
-    add_images(network, merged, dataset, card.training_views or network.views)
+    dataset = LeafDataset(index, store, np.array(rows), find_device())
+    added = add_images(network.to(dataset.device), merged, dataset, card.training_views)
 
-    calibration = card.calibration
-    calibration = calibration and replace(calibration, caveats=list(dict.fromkeys([*calibration.caveats, CAVEAT])))
-    new_card = replace(card, taxonomy=merged, calibration=calibration, trained_hashes=[*card.trained_hashes, *fresh])
-    new_card.note_images(
-        {"hash": hashes[row], "label": labels[row], "split": index.splits[row] or "train"} for row in rows + marked
+    calibration = replace(card.calibration, caveats=list(dict.fromkeys([*card.calibration.caveats, CAVEAT])))
+    grown = SavedModel(
+        network.cpu(),
+        replace(card, taxonomy=merged, calibration=calibration),
+        held_out.extended(added) if held_out and added else None,
     )
-    if store.signatures is not None:
-        new_card.trained_signatures = packed(card.trained_signatures, store.signatures[rows])
+    grown.card.note_training(dataset.fingerprints)
+    grown.card.note_labels(((store.hashes[row], labels[row]) for row in rows), store.fingerprints(marked))
     if target == output:
-        save_network(network.cpu(), new_card, target)
+        save_model(grown, target)
     else:
         references = References.open(file).add(
             [labels[row] for row in rows], dataset.index.groups, dataset.first_square
         )
         with atomic_folder(output) as draft:
-            save_network(network.cpu(), new_card, RunFolder(draft).checkpoint)
+            save_model(grown, RunFolder(draft).checkpoint)
             references.save(draft)
 
-    warnings = index.warnings + leaf_warnings(index, store.findings) + _setup_warnings(card, dataset)
+    warnings = index.warnings + leaf_warnings(index, store.findings)
+    if card.setup:
+        unfamiliar = card.setup.unlike(dataset.traits)
+        warnings += background_warnings(unfamiliar, dataset.index.labels[dataset.photos], index.taxonomy.classes)
     if absent := sorted(set(labels) - set(merged.classes)):
         warnings.append(f"These classes were not added, since all their images were left out: {listing(absent)}.")
-    if not known <= card.trained_labels.keys():
+    if not all(card.trained_labels.values()):
         warnings.append(NO_RECORD)
     return Enrolment(target, list(merged.classes[len(card.taxonomy) :]), len(rows), repeated, left_out, warnings)
-
-
-def _setup_warnings(card: ModelCard, dataset: LeafDataset) -> list[str]:
-    if card.setup is None:
-        return []
-    photos, traits = leaves_of(dataset)
-    telling = mostly(card.setup.unlike(traits)[:, BACKGROUND], dataset.index.labels[photos])
-    return telling_warnings([dataset.taxonomy.classes[label] for label in telling])
-
-
-def _recover_record(card: ModelCard, run: RunFolder) -> None:
-    """A card before format 3 has no labels or held-out hashes, but the split.csv of its own run does."""
-    if card.trained_labels or not (run.is_run() and run.split.exists()):
-        return
-    rows = read_csv(run.split)
-    if {row["hash"] for row in rows if row["split"] == "train"} == set(card.trained_hashes):
-        card.note_images(rows)
 
 
 def _check_labels(card: ModelCard, images: list[tuple[str, str, str]]) -> None:
@@ -157,7 +142,9 @@ def _check_labels(card: ModelCard, images: list[tuple[str, str, str]]) -> None:
         if old := [name for name in card.trained_labels.get(digest, []) if name != label]:
             moved.append(f"{path} ('{old[0]}' then, '{label}' now)")
     if doubled:
-        raise LeafnetError(f"Identical files carry two labels: {listing(doubled)}. Remove the wrong one of each pair.")
+        raise LeafnetError(
+            f"Copies of one picture carry two labels: {listing(doubled)}. Remove the wrong one of each pair."
+        )
     if moved:
         raise LeafnetError(
             f"The model learnt these images under another label: {listing(moved)}. Enrolling cannot take an image out "

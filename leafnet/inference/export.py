@@ -13,7 +13,7 @@ import torch
 from leafnet.data.synthetic import sample_leaves
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file
-from leafnet.inference.engines import CARD_PROPERTY, OnnxEngine, Outputs, is_exported, model_file
+from leafnet.inference.engines import CARD_PROPERTY, OnnxEngine, is_exported, model_file
 from leafnet.inference.references import REFERENCES_PROPERTY, References
 from leafnet.inference.torch_engine import Graph, TorchEngine
 from leafnet.overwrite import check_overwrite
@@ -41,7 +41,7 @@ def export(model: str | Path, output: str | Path, references: bool = False) -> f
     photos = [preprocessing.prepare(leaf) for leaf in sample_leaves(3)]
     pixels = preprocessing.centre(np.concatenate([photo.squares for photo in photos]))
     traits = np.concatenate([photo.traits for photo in photos])
-    expected = [output for output in engine(pixels, traits) if output is not None]
+    expected = {name: output for name, output in engine(pixels, traits)._asdict().items() if output is not None}
     inputs = {"pixels": pixels}
     if preprocessing.find_leaves and getattr(engine.network, "leaf_pooling", False):
         inputs["traits"] = traits
@@ -54,7 +54,7 @@ def export(model: str | Path, output: str | Path, references: bool = False) -> f
                 Graph(engine.network).eval(),
                 tuple(torch.tensor(values[:2]) for values in inputs.values()),
                 input_names=list(inputs),
-                output_names=Outputs._fields[: len(expected)],
+                output_names=list(expected),
                 dynamic_shapes=({0: "images"},) * len(inputs),
                 dynamo=True,
                 verbose=False,
@@ -73,8 +73,8 @@ def export(model: str | Path, output: str | Path, references: bool = False) -> f
     _halve_rounded_weights(proto.graph)
     contents = proto.SerializeToString()
 
-    found = [output for output in OnnxEngine(output, contents)(pixels, traits) if output is not None]
-    difference = max(float(np.abs(a - b).max() / max(np.abs(b).max(), 1)) for a, b in zip(found, expected, strict=True))
+    found = OnnxEngine(output, contents)(pixels, traits)._asdict()
+    difference = max(float(np.abs(found[name] - b).max() / max(np.abs(b).max(), 1)) for name, b in expected.items())
     if not difference <= TOLERANCE:
         raise LeafnetError(f"The export differs from {file} by {difference:.2g}, so it was not written.")
     with atomic_file(output) as target:

@@ -1,22 +1,26 @@
 """Naming plants with a trained model."""
 
 import itertools
+import os
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from leafnet.calibration import PRECISION
+from leafnet.decision.evidence import Evidence
+from leafnet.decision.verdicts import PRECISION
 from leafnet.errors import LeafnetError, listing
+from leafnet.files import content_hash
 from leafnet.images import UnreadableImage, in_parallel
-from leafnet.inference.answers import Answer, answer, empty_answer, photo_note
+from leafnet.inference.answers import Answer, answer, photo_answer
 from leafnet.inference.engines import open_engine
-from leafnet.inference.evidence import Evidence, weigh
 from leafnet.inference.inputs import Inputs, Picture, Pool, PoolBy, expand
-from leafnet.preprocessing import Photo
+from leafnet.inference.scores import ScoredPhoto, score_photos
+from leafnet.preprocessing import Photo, Preprocessing
 from leafnet.progress import progress
 from leafnet.taxonomy import Taxonomy, clean_name
 
@@ -24,12 +28,23 @@ from leafnet.taxonomy import Taxonomy, clean_name
 OWN_FIELDS = ("path", "group", "embedding", "leaves", "photo_note", "leaf", "outlines")
 
 
-class Seen(NamedTuple):
-    """One photo, with a row of `evidence` and of `embeddings` for each of its squares."""
+class Sighting(NamedTuple):
+    """A photo as the model saw it. `digest` and `signature` recognise it again, and are made only on request."""
 
-    photo: Photo
-    evidence: Evidence
-    embeddings: np.ndarray
+    scored: ScoredPhoto
+    outlines: list[np.ndarray]
+    digest: str = ""
+    signature: np.ndarray | None = None
+
+
+def plant_evidence(photos: Sequence[Sighting]) -> Evidence:
+    """The leaves of one plant's photos. A picture that is given twice, in any form, counts once."""
+    if len(photos) > 1:
+        from leafnet.data.copies import first_copies
+
+        keys = first_copies([each.digest for each in photos], np.array([each.signature for each in photos]))
+        photos = [photos[row] for row in np.sort(np.unique(keys, return_index=True)[1])]
+    return Evidence.joined([each.scored.evidence for each in photos])
 
 
 class Identifier:
@@ -126,47 +141,46 @@ class Identifier:
         precision: float,
     ) -> Iterator[Answer]:
         last_rows = {picture.pool: row for row, picture in enumerate(pictures)}
-        pools: dict[Pool, list[tuple[Answer, Evidence]]] = defaultdict(list)
+        pools: dict[Pool, list[tuple[Answer, Sighting]]] = defaultdict(list)
         waiting: deque[tuple[Answer, int]] = deque()  # With the row at which each is complete.
 
-        def name(members: list[tuple[Answer, Evidence]]) -> None:
-            evidence = Evidence.joined([leaves for _, leaves in members]).pooled()
-            (found,) = answer(self.card, evidence, top_k, allowed, precision)
+        def name(members: list[tuple[Answer, Sighting]]) -> None:
+            found = answer(self.card, plant_evidence([photo for _, photo in members]), top_k, allowed, precision)
             for each, _ in members:
                 vars(each).update({key: value for key, value in vars(found).items() if key not in OWN_FIELDS})
 
-        for row, (picture, seen) in enumerate(zip(pictures, self.look(pictures, allowed), strict=True)):
+        sightings = self.look(pictures, with_fingerprints=any(last_rows))
+        for row, (picture, sighting) in enumerate(zip(pictures, sightings, strict=True)):
             pool = picture.pool
-            for found, leaves in self._describe(seen, per_leaf, embeddings):
-                found.path, found.group = picture.name, pool.name if pool else None
-                if leaves and pool:
-                    pools[pool].append((found, leaves))
-                elif leaves:
-                    name([(found, leaves)])
+            for found, photo in self.describe(picture, sighting, per_leaf, embeddings):
+                if photo and pool:
+                    pools[pool].append((found, photo))
+                elif photo:
+                    name([(found, photo)])
                 waiting.append((found, last_rows[pool] if pool else row))
             if pool and row == last_rows[pool] and pool in pools:
                 name(pools.pop(pool))
             while waiting and waiting[0][1] <= row:
                 yield waiting.popleft()[0]
 
-    def _describe(
-        self, seen: Seen | UnreadableImage, per_leaf: bool, embeddings: bool
-    ) -> Iterator[tuple[Answer, Evidence | None]]:
-        """A photo's answers with only their `OWN_FIELDS` filled in, and the evidence that is to name each."""
-        if isinstance(seen, UnreadableImage):
-            yield Answer(error=str(seen)), None
+    def describe(
+        self, picture: Picture, sighting: Sighting | UnreadableImage, per_leaf: bool = False, embeddings: bool = False
+    ) -> Iterator[tuple[Answer, Sighting | None]]:
+        """A photo's answers with only their `OWN_FIELDS` filled in, each with the leaves that are to name it."""
+        group = picture.pool.name if picture.pool else None
+        if isinstance(sighting, UnreadableImage):
+            yield Answer(picture.name, group=group, error=str(sighting)), None
             return
-        finding = seen.photo.finding
-        is_split = per_leaf and finding.leaves > 0
-        for rows in [slice(leaf, leaf + 1) for leaf in range(finding.leaves)] if is_split else [slice(None)]:
-            found, leaves = empty_answer() if finding.is_empty else Answer(), seen.evidence.take(rows)
-            found.leaves, found.leaf = finding.leaves, rows.stop if is_split else None
-            found.outlines = seen.photo.outlines[rows]
-            found.photo_note = photo_note(self.card, leaves, finding.leaves, finding.problems)
+        parts: dict[int | None, Sighting] = {None: sighting}
+        if per_leaf and sighting.outlines:
+            parts = {row + 1: Sighting(sighting.scored.leaf(row), [each]) for row, each in enumerate(sighting.outlines)}
+        for leaf, part in parts.items():
+            found = photo_answer(self.card, part.scored)
+            found.path, found.group, found.leaf, found.outlines = picture.name, group, leaf, part.outlines
             if embeddings:
-                mean = seen.embeddings[rows].mean(axis=0)
+                mean = part.scored.embeddings.mean(axis=0)
                 found.embedding = mean / max(np.linalg.norm(mean), 1e-12)
-            yield found, None if finding.is_empty else leaves
+            yield found, None if part.scored.finding.is_empty else part
 
     def embed(self, inputs: Inputs) -> np.ndarray:
         """`[images, width]` unit-length features."""
@@ -188,25 +202,32 @@ class Identifier:
         known = set(itertools.chain.from_iterable(self.taxonomy.lineages))
         return [name for name in taxa if clean_name(name) not in known]
 
-    def look(self, pictures: Sequence[Picture], allowed: np.ndarray | None = None) -> Iterator[Seen | UnreadableImage]:
+    def look(self, pictures: Sequence[Picture], with_fingerprints: bool) -> Iterator[Sighting | UnreadableImage]:
         """What the model makes of each picture's leaves. Images are decoded while the network runs."""
+        preprocessing = self.card.preprocessing
 
-        def prepare(picture: Picture) -> Photo | UnreadableImage:
+        def prepare(picture: Picture) -> tuple[Photo, str, np.ndarray | None] | UnreadableImage:
             try:
-                return self.card.preprocessing.prepare(picture.source)
+                if with_fingerprints:
+                    return _prepare_with_fingerprint(preprocessing, picture.source)
+                return preprocessing.prepare(picture.source), "", None
             except UnreadableImage as error:
                 return error.with_traceback(None)
 
         prepared = iter(progress(in_parallel(prepare, pictures), "Identifying", len(pictures)))
         while batch := list(itertools.islice(prepared, self.engine.batch_size)):
-            if photos := [photo for photo in batch if isinstance(photo, Photo)]:
+            if photos := [each[0] for each in batch if isinstance(each, tuple)]:
                 traits = np.concatenate([photo.traits for photo in photos])
-                pixels = self.card.preprocessing.centre(np.concatenate([photo.squares for photo in photos]))
-                outputs = self.engine(pixels, traits)
-                evidence, start = weigh(self.card, outputs, traits, allowed), 0
-            for photo in batch:
-                if isinstance(photo, UnreadableImage):
-                    yield photo
-                    continue
-                rows = slice(start, start := start + len(photo.squares))
-                yield Seen(photo, evidence.take(rows), outputs.embedding[rows])
+                outputs = self.engine(preprocessing.centre(np.concatenate([photo.squares for photo in photos])), traits)
+                scored = iter(score_photos(self.card, outputs, traits, [photo.finding for photo in photos]))
+            for each in batch:
+                yield Sighting(next(scored), each[0].outlines, *each[1:]) if isinstance(each, tuple) else each
+
+
+def _prepare_with_fingerprint(preprocessing: Preprocessing, source: Any) -> tuple[Photo, str, np.ndarray]:
+    from leafnet.data.copies import signature  # It brings in scipy, which other answers need not wait for.
+
+    photo, thumbnail, shorter_side = preprocessing.prepare_with_thumbnail(source)
+    is_file = isinstance(source, str | os.PathLike)
+    digest = content_hash(Path(source)) if is_file else xxhash.xxh3_64_hexdigest(photo.squares.tobytes())
+    return photo, digest, signature(thumbnail, shorter_side)

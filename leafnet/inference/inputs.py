@@ -1,7 +1,7 @@
 """Turning what a user points at (images, folders, tables, arrays) into a flat list of images."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from PIL import Image
 
 from leafnet import tables
 from leafnet.data.readers.folders import find_images
-from leafnet.data.readers.paths import ImageFinder
+from leafnet.data.readers.naming import group_key
+from leafnet.data.readers.photo_table import PhotoTable, find_table
 from leafnet.data.readers.table import CLASS_COLUMNS, OTHER_CLASS_COLUMNS
 from leafnet.errors import LeafnetError, listing
 from leafnet.images import ImageSource
@@ -82,19 +83,9 @@ def list_pictures(
             continue
         path = Path(item).expanduser()
         if path.is_dir():
-            found, warnings = find_images(path)
-            if not found:
-                raise LeafnetError(" ".join([f"{path} holds no images. Check the path.", *warnings]))
-            files = [path / name for name in found]
-            pictures += [Picture(str(file), file, _pool(_names(pool_by), file)) for file in files]
-            notes += [f"{path}: {warning}" for warning in warnings]
+            pictures += _folder_pictures(path, pool_by, path_column, encoding, class_columns, notes)
         elif path.suffix.lower() in tables.SUFFIXES:
-            rows = list(_table_rows(path, pool_by, path_column, encoding, class_columns))
-            if not rows:
-                raise LeafnetError(f"{path} lists no images. Add a row for each, below the header.")
-            if pool_by and (alone := [row.name for row in rows if row.pool is None]):
-                notes.append(f"{path}: Rows with an empty cell to pool by were answered one by one: {listing(alone)}.")
-            pictures += rows
+            pictures += table_pictures(PhotoTable(path, path_column, encoding), pool_by, class_columns, notes)
         else:
             pictures.append(Picture(os.fspath(item), path, _pool(_names(pool_by), path)))
     return _name_pools(pictures), notes
@@ -118,7 +109,7 @@ def _pool(
     for name in names:
         if name in cells:
             parts.append(cells[name])
-            key.append(loose_name(cells[name]))
+            key.append(group_key(cells[name]))
         elif name == "folder" and file:
             parts.append(str(file.parent))
             key.append(str(file.parent.absolute()))
@@ -131,40 +122,57 @@ def _pool(
     return Pool(tuple(key), "/".join(parts), table if cells else None)
 
 
-def _table_rows(
-    file: Path, pool_by: PoolBy, path_column: str, encoding: str, class_columns: Sequence[str]
-) -> Iterator[Picture]:
-    table = tables.open_table(file, [path_column], encoding)
-    names = [pool_by] if isinstance(pool_by, str) and pool_by and pool_by in table else _names(pool_by)
-    pooling = [name for name in names if name in table or name not in ("all", "folder")]
+def _folder_pictures(
+    folder: Path, pool_by: PoolBy, path_column: str, encoding: str, class_columns: Sequence[str], notes: list[str]
+) -> list[Picture]:
+    """Every image in a folder, with its row of the folder's labels table if it has one, and any others listed there."""
+    file, rows = find_table(folder), {}
+    if file:
+        table = PhotoTable(file, path_column, encoding)
+        listed = table_pictures(table, pool_by, class_columns, notes) if len(table) else []
+        rows = {os.path.normpath(folder / path): each for path, each in zip(table.paths, listed, strict=True)}
+    found, warnings = find_images(folder, [file.name] if file else [])
+    notes += [f"{folder}: {warning}" for warning in warnings]
+    pictures = []
+    for image in (folder / name for name in found):
+        if row := rows.pop(os.path.normpath(image), None):
+            pictures.append(row._replace(name=str(image)))
+        else:  # Beside a table, an image that it does not list has no cells to be pooled by.
+            is_poolable = not file or set(_names(pool_by)) <= {"all", "folder"}
+            pictures.append(Picture(str(image), image, _pool(_names(pool_by), image) if is_poolable else None))
+    if missing := [row.name for path, row in rows.items() if not Path(path).is_file()]:
+        notes.append(f"{file} lists images that are not there: {listing(missing)}.")
+    pictures += [row._replace(name=path) for path, row in rows.items() if Path(path).is_file()]
+    if not pictures:
+        raise LeafnetError(" ".join([f"{folder} holds no images. Check the path.", *warnings]))
+    return pictures
+
+
+def pooling_names(pool_by: PoolBy, table: PhotoTable) -> list[str]:
+    """The names in `pool_by`. A heading that holds a comma is one name."""
+    return [pool_by] if isinstance(pool_by, str) and pool_by and pool_by in table else _names(pool_by)
+
+
+def table_pictures(table: PhotoTable, pool_by: PoolBy, class_columns: Sequence[str], notes: list[str]) -> list[Picture]:
+    """A picture for each row. Any note on them is added to `notes`."""
+    if not len(table):
+        raise LeafnetError(f"{table.file} lists no images. Add a row for each, below the header.")
+    names = pooling_names(pool_by, table)
+    pooling = {name: table.names(name) for name in names if name in table or name not in ("all", "folder")}
     # The classes in a table of earlier answers are the model's, and no claim.
     has_claims = bool(names) and not ("verdict" in table and "confidence" in table)
-    claiming = [
-        name
-        for name in dict.fromkeys([*CLASS_COLUMNS, *OTHER_CLASS_COLUMNS, *class_columns])
-        if has_claims and name in table
-    ]
-    finder = ImageFinder(file.parent)
-    places = table.places([path_column, *pooling, *claiming])
-    carried = _carried_columns(table, places[0])
-    for line, row in table.whole_rows():
-        cell, *others = (row[place].strip() for place in places)
-        cell = cell or f"<line {line} names no image>"
-        values = dict(zip([*pooling, *claiming], map(clean_name, others), strict=True))
-        path = file.parent / finder.find(cell)
-        pool = _pool(names, path, file, {name: values[name] for name in pooling})
-        claims = tuple((name, values[name]) for name in claiming if values[name])
-        cells = tuple((title, row[place]) for title, place in carried.items() if table.titles[place] or row[place])
-        yield Picture(cell, path, pool, claims, cells)
-
-
-def _carried_columns(table: tables.Table, path_place: int) -> dict[str, int]:
-    """The place of each column under a heading of its own. The output has a `path` column already."""
-    carried: dict[str, int] = {}
-    for place, title in enumerate(table.titles):
-        if place != path_place or tables.column_key(title) != "path":
-            carried[title if title and title not in carried else f"{title or 'column'} {place + 1}"] = place
-    return carried
+    usual = [*CLASS_COLUMNS, *OTHER_CLASS_COLUMNS, *class_columns]
+    claiming = {name: list(map(clean_name, table.cells(name))) for name in usual if has_claims and name in table}
+    pictures = []
+    for row, (typed, cells) in enumerate(zip(table.cells(table.path_column), table.own_cells(), strict=True)):
+        typed = typed or f"<line {table.line(row)} names no image>"
+        path = table.file.parent / (table.paths[row] or typed)
+        pool = _pool(names, path, table.file, {name: values[row] for name, values in pooling.items()})
+        claims = tuple((name, values[row]) for name, values in claiming.items() if values[row])
+        pictures.append(Picture(typed, path, pool, claims, cells))
+    if pool_by and (alone := [each.name for each in pictures if each.pool is None]):
+        notes.append(f"{table.file}: Rows with an empty cell to pool by were answered one by one: {listing(alone)}.")
+    return _name_pools(pictures)
 
 
 def _name_pools(pictures: list[Picture]) -> list[Picture]:

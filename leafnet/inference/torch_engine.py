@@ -2,12 +2,13 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leafnet.checkpoint import Network, load_network
+from leafnet.checkpoint import Network, load_model
 from leafnet.fewshot.cache import FeatureCache
 from leafnet.fewshot.extraction import Extractor
 from leafnet.fewshot.network import PrototypeNetwork
@@ -15,11 +16,12 @@ from leafnet.inference.engines import Outputs
 from leafnet.nn.devices import exact_float32, find_device
 
 
-def _outputs(network: Network, logits: Tensor, features: Tensor) -> tuple[Tensor, ...]:
-    outputs = logits, network.bank(features), nn.functional.normalize(features, dim=1)
-    if isinstance(network, PrototypeNetwork) and network.steady:
-        return *outputs, network.steady_logits(features)
-    return outputs
+def _outputs(network: Network, images: Tensor, traits: Tensor | None, extract: Any = None) -> dict[str, Tensor]:
+    """The fields of `Outputs`. `extract` stands in for a frozen network's own `pooled`."""
+    if isinstance(network, PrototypeNetwork):
+        return network.score((extract or network.pooled)(images, traits).mean(dim=1))
+    logits, features = network(images)
+    return {"logits": logits, "similarity": network.bank(features), "embedding": nn.functional.normalize(features)}
 
 
 class Graph(nn.Module):
@@ -31,7 +33,7 @@ class Graph(nn.Module):
 
     def forward(self, pixels: Tensor, traits: Tensor | None = None) -> tuple[Tensor, ...]:
         images = pixels.permute(0, 3, 1, 2).float() / 255
-        return _outputs(self.network, *(self.network(images) if traits is None else self.network(images, traits)))
+        return tuple(_outputs(self.network, images, traits).values())
 
 
 class Scorer:
@@ -47,10 +49,8 @@ class Scorer:
     def __call__(self, images: Tensor, traits: Tensor) -> Outputs:
         """Score `[images, 3, size, size]`."""
         with exact_float32(images.device):
-            scores = (
-                self.extract.network.classify(self.extract(images, traits)) if self.extract else self.network(images)
-            )
-            return Outputs(*(output.cpu().numpy() for output in _outputs(self.network, *scores)))
+            outputs = _outputs(self.network, images, traits, self.extract)
+        return Outputs(**{name: output.cpu().numpy() for name, output in outputs.items()})
 
 
 class TorchEngine:
@@ -58,7 +58,7 @@ class TorchEngine:
 
     def __init__(self, file: Path, device: str | None = None) -> None:
         self.device = find_device(device)
-        self.network, self.card = load_network(file)
+        self.network, self.card, self.held_out = load_model(file)
         self.scorer = Scorer(self.network.to(self.device))
         on_cpu = 8 * torch.get_num_threads() if self.scorer.extract else 4
         self.batch_size = on_cpu if self.device.type == "cpu" else 64

@@ -1,21 +1,21 @@
 """Testing whether a plant is what its tag says."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from leafnet.calibration import MIN_IMAGES
 from leafnet.card import ModelCard
+from leafnet.data.copies import packed, recognise
+from leafnet.decision.calibration import MIN_IMAGES
+from leafnet.decision.evidence import Evidence
+from leafnet.decision.verdicts import ERROR_RATE, NEW_SETUP, Decision, decide
 from leafnet.errors import LeafnetError
-from leafnet.images import UnreadableImage
-from leafnet.inference.answers import SHIFT_NOVELTY, Answer, photo_note, probabilities
-from leafnet.inference.claims import ClassFinder
-from leafnet.inference.evidence import SHIFT_PER_CUE, Evidence
-from leafnet.inference.identifier import Identifier, Seen
+from leafnet.inference.answers import Answer
+from leafnet.inference.identifier import Identifier, Sighting, plant_evidence
 from leafnet.inference.inputs import Picture
 from leafnet.inference.outputs import carried_cells, carried_names
 from leafnet.taxonomy import loose_name
@@ -24,10 +24,6 @@ from leafnet.taxonomy import loose_name
 Outcome = Literal["contradicts", "cannot tell", "not in model", "error", "agrees"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 SEPARATOR = " | "
-ERROR_RATE = 0.03
-AGREE_ODDS = 1.5
-WRONG_TAG_RISK = 1 / 8
-NEW_SETUP_FACTOR = 0.3  # The calibration is of the training set-up, so another needs stronger evidence.
 
 
 @dataclass
@@ -94,98 +90,102 @@ def check_tags(
     pictures: Sequence[Picture],
     claims: Sequence[str],
     error_rate: float = ERROR_RATE,
-    held_out: Mapping[int, Evidence | None] | None = None,
+    on_note: Callable[[str], object] = lambda note: None,
 ) -> list[TagCheck]:
-    """A check for each plant, the worst first. Pictures of one pool and one tag are a plant; any other is its own.
-
-    `held_out` holds, by position, evidence to use in place of the model's own for photos that it was trained on.
-    """
+    """A check for each plant, the worst first. Pictures of one pool and one tag are a plant; any other is its own."""
     if not 0 < error_rate <= 0.2:
         raise LeafnetError(f"error_rate is {error_rate}; it must be above 0 and at most 0.2, such as 0.01.")
-    card, finder = identifier.card, ClassFinder(identifier.taxonomy)
     plants: dict[object, list[int]] = defaultdict(list)
     for row, (picture, claim) in enumerate(zip(pictures, claims, strict=True)):
         plants[(picture.pool.key, loose_name(claim)) if picture.pool else row].append(row)
-    seen = identifier.look([pictures[row] for rows in plants.values() for row in rows])
-    checks = []
+    ordered = [pictures[row] for rows in plants.values() for row in rows]
+    answers, sightings = [], []
+    for picture, seen in zip(ordered, identifier.look(ordered, with_fingerprints=True), strict=True):
+        ((found, sighting),) = identifier.describe(picture, seen)
+        answers.append(found)
+        sightings.append(sighting and sighting._replace(scored=sighting.scored._replace(embeddings=np.zeros(0))))
+    unseen = _as_if_unseen(identifier, sightings, on_note)
+
+    card, checks, start = identifier.card, [], 0
     for rows in plants.values():
-        photos, leaves = [], []
-        for row in rows:
-            answer, evidence = read_photo(card, pictures[row].name, next(seen))
-            photos.append((pictures[row], answer))
-            if evidence is not None:
-                leaves.append((held_out or {}).get(row) or evidence)
-        claim = claims[rows[0]]
-        label = finder.find(claim)
-        if leaves:
-            check = judge(card, Evidence.joined(leaves).pooled(), claim, label, error_rate)
-        elif all(answer.error for _, answer in photos):
+        own, claim = slice(start, start := start + len(rows)), claims[rows[0]]
+        if usable := [each for each in unseen[own] if each]:
+            check = check_tag(card, plant_evidence(usable), claim, error_rate)
+        elif all(each.error for each in answers[own]):
             check = TagCheck(claim, "error", "No photo could be read.")
-        elif label is None:
+        elif card.taxonomy.find(claim) is None:
             check = TagCheck(claim, "not in model", _why_not_in_model(claim, card.taxonomy.classes))
+        elif any(sightings[own]):
+            check = TagCheck(claim, "cannot tell", "The model was trained on these photos. Check new ones.")
         else:
             check = TagCheck(claim, "cannot tell", "No leaf was found. Take the photo again on a plain sheet.")
-        checks.append(replace(check, photos=photos))
+        checks.append(replace(check, photos=list(zip(ordered[own], answers[own], strict=True))))
     return sorted(checks, key=lambda check: (OUTCOMES.index(check.outcome), check.claim_probability or 0))
 
 
-def read_photo(card: ModelCard, name: str, seen: Seen | UnreadableImage) -> tuple[Answer, Evidence | None]:
-    """What there is to say of a photo itself, and its leaves' evidence if it has any."""
-    if isinstance(seen, UnreadableImage):
-        return Answer(path=name, error=str(seen)), None
-    finding, evidence = seen.photo.finding, seen.evidence
-    note = photo_note(card, evidence, finding.leaves, finding.problems)
-    if card.setup and not finding.leaves:  # The model learnt cut-out leaves, and this photo was used whole.
-        evidence = evidence._replace(unlike=np.ones_like(evidence.unlike))
-    answer = Answer(path=name, leaves=finding.leaves, photo_note=note, outlines=seen.photo.outlines)
-    return answer, None if finding.is_empty else evidence
+def _as_if_unseen(
+    identifier: Identifier, sightings: list[Sighting | None], on_note: Callable[[str], object]
+) -> list[Sighting | None]:
+    """A model agrees with any label that it has learnt. So a training photo gets its held-out scores, or is dropped."""
+    fingerprints = {each.digest: packed(each.signature) for each in sightings if each and each.signature is not None}
+    learnt, held_out = recognise(fingerprints, identifier.card.trained_hashes), identifier.engine.held_out
+    rows_of = held_out.rows_by_hash() if held_out else {}
+    unseen, replaced, dropped = list(sightings), 0, 0
+    for place, each in enumerate(sightings):
+        if each is None or each.digest not in learnt:
+            continue
+        if held_out and (rows := rows_of.get(learnt[each.digest])):
+            unseen[place] = each._replace(scored=each.scored._replace(evidence=held_out.evidence.take(np.array(rows))))
+            replaced += 1
+        else:
+            unseen[place] = None
+            dropped += 1
+    if replaced:
+        on_note(
+            f"The model was trained on {replaced:,} of these photos, so their cross-validated scores were used. "
+            "New photos give a better check."
+        )
+    if dropped:
+        on_note(
+            f"The model was trained on {dropped:,} of these photos, and would agree with any label that it learnt "
+            "for them, so they were not used. Check new photos."
+        )
+    return unseen
 
 
-def judge(card: ModelCard, plant: Evidence, claim: str, label: int | None, error_rate: float = ERROR_RATE) -> TagCheck:
-    """Test a tag, which names the class `label`, against one row of pooled evidence.
-
-    With calibrated probabilities `p`, the tag's mid-p-value is `sum(p[c] for p[c] < p[label]) + p[label] / 2`. For a
-    true tag it is below `error_rate` about that often, however many classes there are, and the leaves then contradict
-    the tag. They agree with it if its class is clearly the most probable, and the plant is not unlike every class.
-    """
-    classes = card.taxonomy.classes
-    chances = np.exp(probabilities(card, plant)[0])
-    best = int(chances.argmax())
-    found = TagCheck(claim, "cannot tell", "", classes[best], round(float(chances[best]), 6))
+def check_tag(card: ModelCard, leaves: Evidence, claim: str, error_rate: float = ERROR_RATE) -> TagCheck:
+    """Test a tag against one plant's leaves."""
+    classes, label = card.taxonomy.classes, card.taxonomy.find(claim)
+    decision = decide(card.calibration, leaves, error_rate=error_rate)
+    chances = np.exp(decision.log_probabilities).round(6).tolist()
+    best_match = classes[decision.best], chances[decision.best]
     if label is None:
-        return replace(found, outcome="not in model", reason=_why_not_in_model(claim, classes))
-    found.claimed_class, found.claim_probability = classes[label], round(float(chances[label]), 6)
-    found.outcome, found.reason = _decide(card, plant, chances, label, error_rate)
-    return found
+        return TagCheck(claim, "not in model", _why_not_in_model(claim, classes), *best_match)
+    reason = _reason(card, decision, label)
+    return TagCheck(claim, decision.check(label), reason, *best_match, classes[label], chances[label])
 
 
-def _decide(
-    card: ModelCard, plant: Evidence, chances: np.ndarray, label: int, error_rate: float
-) -> tuple[Outcome, str]:
-    classes, calibration, shift = card.taxonomy.classes, card.calibration, float(plant.shift[0])
-    if calibration is None:
-        return "cannot tell", f"This model is not calibrated: it had fewer than {MIN_IMAGES} held-out images."
-    rival = int(np.argmax(np.where(np.arange(len(classes)) == label, -1, chances)))
-    claimed, other, chance = classes[label], classes[rival], chances[label]
-    is_stranger = plant.novelty[0] - SHIFT_NOVELTY * shift > calibration.novelty_limit
-    is_new_setup = shift >= SHIFT_PER_CUE / 2
-    # With few classes, a mistaken best match is often the very class on a wrong tag.
-    is_best = chance >= AGREE_ODDS * chances[rival] and (1 - chance) / (len(classes) - 1) <= WRONG_TAG_RISK
-    p_value = chances[chances <= chance].sum() - chance / 2
-    if is_best and not is_stranger:
-        return "agrees", f"The leaves are more like {claimed} than any other class."
-    if chance < chances[rival] and p_value <= error_rate * NEW_SETUP_FACTOR**shift:
-        if not is_stranger:
-            return "contradicts", f"The leaves are much more like {other}."
-        if not is_new_setup:
-            return "contradicts", f"The leaves are unlike {claimed}, and the plant may be new to the model."
-    if is_new_setup:
-        return "cannot tell", "The photos are unlike the training photos. Take them again as those were taken."
-    if is_stranger:
-        return "cannot tell", "No class fits well. The plant may be new to the model."
-    if chance < chances[rival]:
-        return "cannot tell", f"The leaves are more like {other}, but do not rule out {claimed}. Photograph more."
-    return "cannot tell", f"The leaves could be {claimed} or {other}. Photograph more."
+def _reason(card: ModelCard, decision: Decision, label: int) -> str:
+    classes, outcome = card.taxonomy.classes, decision.check(label)
+    rival = next(other for other in np.argsort(-decision.log_probabilities)[:2] if other != label)
+    claimed, other = classes[label], classes[rival]
+    if outcome == "agrees":
+        return f"The leaves are identified as {claimed}."
+    if outcome == "contradicts" and decision.verdict == "unknown":
+        return f"The leaves are unlike {claimed}, and the plant may be new to the model."
+    if outcome == "contradicts":
+        return f"The leaves are much more like {other}."
+    if decision.verdict == "unknown":
+        return "No class fits well. The plant may be new to the model."
+    if not card.calibration.is_fitted:
+        return f"This model is not calibrated: it had fewer than {MIN_IMAGES} held-out images."
+    if decision.is_mixed:
+        return "The leaves seem to be of different plants. Check that the photos belong together."
+    if label != decision.best:
+        return f"The leaves are more like {other}, but do not rule out {claimed}. Photograph more."
+    if decision.shift >= NEW_SETUP:
+        return f"The leaves are most like {claimed}, but the photos are unlike the training photos. Take them as those."
+    return f"The leaves are most like {claimed}, but not surely enough. Photograph more."
 
 
 def _why_not_in_model(claim: str, classes: Sequence[str]) -> str:

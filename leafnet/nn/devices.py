@@ -104,3 +104,9 @@ class PaddedPoolingProbe(torch.overrides.TorchFunctionMode):
             padding = args[3] if len(args) > 3 else kwargs.get("padding", 0)
             self.found |= bool(torch.tensor(padding).any())
         return function(*args, **kwargs)
+
+
+def cpu_has_bf16() -> bool:
+    """Whether the processor multiplies bf16 itself. Emulated, it is slower than float32."""
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

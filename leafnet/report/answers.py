@@ -11,7 +11,7 @@ from PIL import Image
 
 from leafnet import images
 from leafnet.errors import LeafnetError
-from leafnet.inference.answers import Answer
+from leafnet.inference.answers import MIXED, Answer
 from leafnet.inference.inputs import Picture
 from leafnet.inference.outputs import TABLE_SUFFIXES, carried_cells, carried_names, check_table_file
 from leafnet.inference.references import SIDE, References, to_jpeg
@@ -26,7 +26,7 @@ OUTLINE_POINTS = 200
 
 
 @dataclass
-class Photo:
+class ShownPhoto:
     """`picture` and `leaves` are JPEGs. `outlines` are lists of x, y, as fractions of the picture."""
 
     name: str
@@ -52,7 +52,7 @@ class Card:
     headline: str
     detail: str
     notes: list[str]
-    photos: list[Photo]
+    photos: list[ShownPhoto]
     candidates: list[Candidate]
 
     @property
@@ -78,7 +78,7 @@ def check_output(output: Path, inputs: Iterable[str | os.PathLike[str]]) -> None
         raise LeafnetError(f"--output {output} should end in .csv, .xlsx, .html or .json.")
 
 
-def show_photo(name: str, source: images.ImageSource, outlines: Sequence[np.ndarray]) -> Photo:
+def show_photo(name: str, source: images.ImageSource, outlines: Sequence[np.ndarray]) -> ShownPhoto:
     """A small copy of a photo, and close views of its first leaves. An unreadable photo has no picture."""
     try:
         picture = images.Picture(source, PHOTO_SIDE)
@@ -86,9 +86,9 @@ def show_photo(name: str, source: images.ImageSource, outlines: Sequence[np.ndar
         small.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
         leaves = [_close_view(picture, outline) for outline in outlines[:MOST_LEAVES]]
     except images.UnreadableImage:
-        return Photo(name)
+        return ShownPhoto(name)
     thinned = [outline[:: 1 + len(outline) // OUTLINE_POINTS].astype(float).round(4).tolist() for outline in outlines]
-    return Photo(name, to_jpeg(np.asarray(small)), thinned, leaves)
+    return ShownPhoto(name, to_jpeg(np.asarray(small)), thinned, leaves)
 
 
 def _close_view(picture: images.Picture, outline: np.ndarray) -> bytes:
@@ -98,7 +98,7 @@ def _close_view(picture: images.Picture, outline: np.ndarray) -> bytes:
     return to_jpeg(images.load_square(picture.pixels(SIDE / side, (left, top, right, bottom)), SIDE, "pad"))
 
 
-def _photos(answered: Sequence[tuple[Picture, Answer]]) -> list[Photo]:
+def _photos(answered: Sequence[tuple[Picture, Answer]]) -> list[ShownPhoto]:
     readable = [(picture, answer) for picture, answer in answered if not answer.error]
     return [show_photo(picture.name, picture.source, answer.outlines) for picture, answer in readable[:MOST_PHOTOS]]
 
@@ -127,6 +127,8 @@ def in_words(answer: Answer) -> tuple[str, str]:
             "This is not like any plant that the model knows.",
             "Keep a sample, and ask someone who knows the plants.",
         )
+    if answer.summary == MIXED:
+        return "These leaves seem to be of different plants.", "Photograph each plant by itself."
     names = answer.shortlist or [answer.label]
     guess = " or ".join(names) if len(names) <= MOST_CANDIDATES else f"{names[0]}, but {len(names) - 1} others also fit"
     return f"Not sure. It may be {guess}.", "Compare the leaves below, or photograph more leaves of the same plant."
@@ -138,7 +140,8 @@ def answer_card(name: str, answered: Sequence[tuple[Picture, Answer]], reference
     answer = min(answers, key=lambda each: (each.label is None, each.verdict == "error"))
     best = next(reversed(answer.top.values()), [])[:MOST_CANDIDATES]
     candidates = [
-        Candidate(name, probability, references.of(name))
+        # A probability holds only for a plant of the known classes.
+        Candidate(name, None if answer.verdict == "unknown" else probability, references.of(name))
         for name, probability in best
         if name == answer.label or name in answer.shortlist or answer.verdict != "identified"
     ]
@@ -170,7 +173,7 @@ def write_answers_page(
     """A table of every answer, and cards of the first plants or photos."""
     rows, shown = [], dict[object, list[tuple[Picture, Answer]]]()
     for number, (picture, answer) in enumerate(answered):
-        confidence = "" if answer.label is None else f"{answer.confidence:.1%}"
+        confidence = answer.to_brief_row()["confidence"]
         row = {"photo": answer.path, "verdict": answer.verdict, "best name": answer.label or ""}
         row |= {"confidence": confidence, "note": answer.error or answer.photo_note}
         rows.append({**row, **carried_cells(picture.cells, carried_names(dict(picture.cells), row))})

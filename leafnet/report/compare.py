@@ -44,7 +44,6 @@ class ScoredRun:
         measures = _measures(run, rows, results[part])
         outcomes = {name: dict(zip(images, values, strict=True)) for name, values in measures.items()}
         settings = {key: value for key, value in experiment_settings(run.read_config()).items() if key not in REPEATED}
-        settings.setdefault("parent", None)  # Formats 1 and 2 did not record it.
         return cls(run, settings, results, part, outcomes, accuracy_by_frequency(split, rows))
 
     @property
@@ -61,10 +60,10 @@ def _measures(run: RunFolder, rows: list[dict[str, str]], scores: dict[str, Any]
     distance = 1 - np.array(measures[TOP_1], dtype=float)
     for depth, rank in enumerate(card.taxonomy.ranks[:-1]):
         ancestor = {lineage[-1]: lineage[depth] for lineage in card.taxonomy.lineages}
-        measures[rank] = [ancestor[row["label"]] == ancestor[row["truth"]] for row in rows]
+        measures[rank] = [ancestor.get(row["label"]) == ancestor[row["truth"]] for row in rows]
         distance += np.logical_not(measures[rank])
         if scores.get("rank_rule") == "sum":  # The table's column for a rank is the taxon with the greatest sum.
-            measures[rank] = [row[rank] == ancestor[row["truth"]] for row in rows]
+            measures[rank] = [row.get(rank) == ancestor[row["truth"]] for row in rows]
     return measures | {DISTANCE: distance.tolist()}
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from leafnet.data.readers.crops import OWN_COLUMNS, PAGE, TABLE
 from leafnet.data.readers.folders import is_clutter
 from leafnet.data.readers.naming import PLANT_HEADERS
-from leafnet.data.readers.table import find_table
+from leafnet.data.readers.photo_table import find_table
 from leafnet.errors import LeafnetError
 from leafnet.files import as_written, atomic_file, atomic_folder, write_text
 from leafnet.images import UnreadableImage, in_parallel, usable_cores

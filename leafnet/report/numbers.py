@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from leafnet.checkpoint import load_network
+from leafnet.checkpoint import load_model
 from leafnet.data.archives import is_archive, unpack_to_cache
 from leafnet.errors import LeafnetError
 from leafnet.inference.references import References, model_folder
@@ -36,12 +36,13 @@ class RunNumbers:
         self.model = run.model if run.is_run() or run.checkpoint.exists() else Path(self.results.get("model", ""))
         if not run.is_run() and not self.model.is_file():
             raise LeafnetError(f"The model that {run.path} scored cannot be found. Run `leafnet test` again.")
-        self.network, self.card = load_network(self.model)
+        self.network, self.card, self.held_out = load_model(self.model)
         self.origin, self.references = model_folder(self.model), References.open(self.model)
         parts = ("test", "cross_validation") if run.is_run() else ("test", "val")
         self.part = next((part for part in parts if part in self.results), None)
         table = run.cross_validation if self.part == "cross_validation" else run.predictions
-        self.predictions = read_csv(table) if self.part else []
+        known = set(self.card.taxonomy.classes)
+        self.predictions = [row for row in read_csv(table) if row["truth"] in known] if self.part else []
 
     def file(self, path: str) -> Path | None:
         return Path(self._root, path) if self._root else None

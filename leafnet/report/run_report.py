@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from leafnet.images import UnreadableImage
-from leafnet.inference.held_out import read_scores
 from leafnet.inference.synonyms import CAUTION, SCALE, find_synonyms
 from leafnet.overwrite import may_replace
 from leafnet.report import charts
-from leafnet.report.answers import Photo, show_photo
+from leafnet.report.answers import ShownPhoto, show_photo
 from leafnet.report.evidence import heat_map
 from leafnet.report.numbers import RunNumbers
 from leafnet.report.page import write_page
@@ -42,9 +41,9 @@ def write_report(folder: RunFolder, output: Path | None = None) -> Path:
         accuracy={
             title: (accuracy_rows(results[part]), score_notes(results, part))
             for part, title in PARTS.items()
-            if "ranks" in results.get(part, {})
+            if results.get(part, {}).get("ranks")
         },
-        synonyms=find_synonyms(numbers.card, read_scores(folder)) if folder.cross_validation_scores.exists() else None,
+        synonyms=find_synonyms(numbers.card, numbers.held_out) if numbers.held_out and "model" not in results else None,
         synonyms_text={"scale": SCALE, "caution": CAUTION},
         sheets=_sheets(numbers),
         picture=lambda path: thumbnail(numbers.file(path), numbers.card.preprocessing),
@@ -67,7 +66,7 @@ def _own_report(folder: RunFolder) -> Path:
     return page
 
 
-def _sheets(numbers: RunNumbers) -> list[Photo]:
+def _sheets(numbers: RunNumbers) -> list[ShownPhoto]:
     """Photos from across the data, with the outlines of the leaves that are found in them."""
     if not numbers.card.preprocessing.find_leaves:
         return []

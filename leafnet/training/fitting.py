@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, Trainer, seed_everything
@@ -173,8 +172,8 @@ def _score(trainer: Trainer, model: LeafClassifier, datamodule: Any, run: RunFol
     if data.has_split("test") and trainer.limit_test_batches:
         trainer.test(model, datamodule=datamodule, verbose=False)
         assert model.evaluation is not None
-        results["test"], tables[run.predictions] = model.evaluation.results, model.evaluation.kept
-        results["verdicts"] = count_verdicts(model.evaluation.kept)
+        results["test"], tables[run.predictions] = model.evaluation.results, model.evaluation.rows
+        results["verdicts"] = count_verdicts(model.evaluation.rows)
         warnings += partial_warnings("test", results["test"])
     elif data.has_split("test"):
         warnings.append("The test images were not scored, since limit_test_batches is 0.")
@@ -182,7 +181,7 @@ def _score(trainer: Trainer, model: LeafClassifier, datamodule: Any, run: RunFol
         if tables.get(file) and (by_frequency := accuracy_by_frequency(data.split_table(), tables[file])):
             results[part]["by_frequency"] = by_frequency  # type: ignore[literal-required]
     assert model.card is not None
-    results["calibration"] = {"calibrated": model.card.calibration is not None, "notes": model.card.trust_notes()}
+    results["calibration"] = {"calibrated": model.card.calibration.is_fitted, "notes": model.card.trust_notes()}
     return results, tables
 
 
@@ -204,9 +203,9 @@ def _load_selected(trainer: Trainer, model: LeafClassifier, run: RunFolder) -> S
 
 def _write_aids(run: RunFolder, model: LeafClassifier, data: LightningDataModule) -> None:
     """What pages and checks use later, when the training images may be gone."""
-    if model.cross_validation:
+    if model.held_out:
         with atomic_file(run.cross_validation_scores) as file:
-            np.savez(file, **model.cross_validation.scores)  # type: ignore[arg-type]
+            file.write(model.held_out.to_bytes())
     if isinstance(data, LeafDataModule):
         dataset = data.dataset(data.rows("train"))
         names = [data.taxonomy.classes[label] for label in dataset.index.labels]

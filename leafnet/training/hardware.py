@@ -6,6 +6,7 @@ import sys
 import torch
 from lightning.pytorch import Trainer
 
+from leafnet.nn.devices import cpu_has_bf16
 from leafnet.results import Hardware
 
 # A GPU with less than this to do in a step spends it waiting for the others' BatchNorm statistics.
@@ -23,7 +24,7 @@ def default_precision(accelerator: str) -> str:
     """bf16 where it runs in hardware, since emulated it is slower than float32. An older GPU gets fp16."""
     if accelerator == "cuda" and torch.cuda.is_available():
         return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-    if accelerator == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
+    if accelerator == "cpu" and cpu_has_bf16():
         return "bf16-mixed"
     return "32-true"
 

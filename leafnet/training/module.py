@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
@@ -14,15 +15,28 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from leafnet.card import ModelCard
-from leafnet.checkpoint import CARD_KEY, Network, build_network, card_of, card_tensor, network_state, weights_checksum
-from leafnet.data.copies import packed
+from leafnet.checkpoint import (
+    CARD_KEY,
+    Network,
+    build_network,
+    card_of,
+    card_tensor,
+    held_out_of,
+    migrate,
+    network_state,
+    set_held_out,
+    weights_checksum,
+)
+from leafnet.data.copies import Fingerprints
 from leafnet.data.datamodule import LeafDataModule
 from leafnet.data.loader import Batch
+from leafnet.data.selection import squares_of
 from leafnet.data.source import DataSource, adapt
+from leafnet.decision.calibration import Calibration
+from leafnet.decision.held_out import HeldOut
 from leafnet.distributed import sum_across_processes, world_size
 from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.fit import FrozenPrototypes
-from leafnet.inference.evidence import weigh
 from leafnet.inference.torch_engine import Scorer
 from leafnet.leaves.finder import FINDER_VERSION
 from leafnet.nn.architectures import check_backbone_name, name_of, resolve
@@ -32,6 +46,7 @@ from leafnet.nn.losses.criterion import call_criterion, set_up_criterion
 from leafnet.nn.metrics import RankAccuracy, RankRule, loggable
 from leafnet.nn.network import LinearNetwork
 from leafnet.nn.prototypes import PrototypeBank
+from leafnet.preprocessing import Finding
 from leafnet.settings import to_plain
 from leafnet.taxonomy import Taxonomy
 from leafnet.training import restoring, transfer
@@ -39,7 +54,7 @@ from leafnet.training.callbacks import fit as fit_callbacks
 from leafnet.training.callbacks.frozen import CrossValidation, FitFrozen, refuse_ignored_options
 from leafnet.training.callbacks.speed import FastTraining
 from leafnet.training.cuda_graphs import TrainingPass
-from leafnet.training.evaluation import Evaluation, Evaluator, Keep
+from leafnet.training.evaluation import Evaluation, Evaluator, Keep, score_batch
 from leafnet.training.internals import given_data
 from leafnet.training.optimization import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER, Optimization
 from leafnet.training.support import callbacks_of
@@ -146,7 +161,8 @@ class LeafClassifier(LightningModule):
         self.evaluation: Evaluation | None = None
         self.cross_validation: CrossValidation | None = None
         self.training_pass: TrainingPass | None = None
-        self.backbone_hashes: set[str] = set()  # The images that the run in `weights` was trained on.
+        self.held_out: HeldOut | None = None
+        self.backbone_hashes: Fingerprints = {}  # The images that the run in `weights` was trained on.
         self._evaluator: Evaluator | None = None
         self._scorer: Scorer | None = None
         self._calibrated_weights: int | None = None
@@ -193,7 +209,7 @@ class LeafClassifier(LightningModule):
             return []
         fit_callbacks.attach_builder(self.trainer)
         if self.frozen:
-            return [FitFrozen(self.frozen), fit_callbacks.MarkSeenImages(), fit_callbacks.LogSettings()]
+            return [FitFrozen(self.frozen), fit_callbacks.LogSettings()]
         speed = FastTraining(self.hparams["compile"], self.hparams["cuda_graphs"])
         return [*fit_callbacks.for_training(), speed]
 
@@ -238,9 +254,7 @@ class LeafClassifier(LightningModule):
         if earlier:
             self.backbone.load_body(earlier.state, weights)
             # The backbone has seen these images, so they are never scored.
-            self.backbone_hashes = set(earlier.card.trained_hashes)
-            self._card.trained_hashes = earlier.card.trained_hashes
-            self._card.trained_signatures = earlier.card.trained_signatures
+            self.backbone_hashes = self._card.trained_hashes = earlier.card.trained_hashes
             if self._trainer is None or self.trainer.is_global_zero:
                 print(f"Backbone: {self.backbone.name}, from {weights}")
         elif weights or self.hparams["pretrained"]:
@@ -276,7 +290,7 @@ class LeafClassifier(LightningModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """As Lightning's. The criterion, the optimiser and the scheduler come back too, unless others are given."""
-        settings = restoring.migrated_settings(checkpoint_path)
+        settings = restoring.saved_settings(checkpoint_path)
         return super().load_from_checkpoint(checkpoint_path, *args, **settings | kwargs)
 
     def get_extra_state(self) -> Tensor:
@@ -300,11 +314,13 @@ class LeafClassifier(LightningModule):
         if is_running and self.card and restoring.is_stray(checkpoint, self.trainer):
             checkpoint.update(state_dict=self.state_dict(), callbacks=None)
             return
-        card = card_of(checkpoint["state_dict"])
+        if is_running and self.trainer.ckpt_path:
+            migrate(checkpoint, Path(self.trainer.ckpt_path))
+        card, self.held_out = card_of(checkpoint["state_dict"]), held_out_of(checkpoint)
         if is_running and self.trainer.state.fn == "fit":
             self._check_same_classes(card.taxonomy)
             restoring.check_same_network(card, self._card)
-            self.optimization.restoring = checkpoint, restoring.migrated_settings(self.trainer.ckpt_path, checkpoint)
+            self.optimization.restoring = checkpoint, checkpoint.get("hyper_parameters", {})
         else:
             self._make_network(card)
             self.to(self.device)
@@ -317,15 +333,14 @@ class LeafClassifier(LightningModule):
         # An averaging callback saves other weights than this module's, with the card that it copied at the start.
         state = checkpoint["state_dict"]
         state[CARD_KEY] = card_tensor(self._card_for(network_state(state)))
+        set_held_out(checkpoint, self.held_out)
         checkpoint["slurm_job"] = os.environ.get("SLURM_JOB_ID")
 
     def _card_for(self, weights: Mapping[str, Tensor]) -> ModelCard:
         """The card, without its calibration if that was measured on other weights."""
-        if self._card.calibration is None or self._calibrated_weights is None:
+        if self._calibrated_weights is None or self._calibrated_weights == weights_checksum(weights):
             return self._card
-        if self._calibrated_weights == weights_checksum(weights):
-            return self._card
-        return replace(self._card, calibration=None)
+        return replace(self._card, calibration=Calibration())
 
     def _check_same_classes(self, taxonomy: Taxonomy) -> None:
         if taxonomy != self.taxonomy:
@@ -338,17 +353,14 @@ class LeafClassifier(LightningModule):
         """Check that the network suits the data, and add its images to those that must never be scored."""
         self._check_same_classes(data.taxonomy)
         self._card.check_preprocessing(data.preprocessing)
-        self._card.trained_hashes = list(dict.fromkeys([*self._card.trained_hashes, *data.training_hashes]))
-        self._card.trained_signatures = packed(self._card.trained_signatures, data.training_signatures)
+        self._card.note_training(data.training_hashes)
         self._card.data_fingerprint = data.fingerprint
         self._card.finder_version = FINDER_VERSION if data.preprocessing.find_leaves else None
-        if self.frozen:  # Only these can be enrolled into, and a record of millions of images would slow every save.
-            self._card.note_images(data.split_table())
         self.optimization.restoring = self.evaluation = None
 
     def on_train_start(self) -> None:
         fit_callbacks.start_bank(self)  # The Tuner trains before `on_fit_start`, and without callbacks.
-        if self._card.calibration and self._calibrated_weights is None:
+        if self._card.calibration.count and self._calibrated_weights is None:
             self._calibrated_weights = weights_checksum(self.network.state_dict())
         self._bank_step = self.global_step
         self._pending.clear()
@@ -422,7 +434,7 @@ class LeafClassifier(LightningModule):
 
     def calibrate(self, validation: Evaluation) -> None:
         """Take the calibration that these validation scores give, for the weights that made them."""
-        self._card.calibration = validation.calibration(self.data_source().overlap("val"))
+        self._card.calibration = Calibration.fit(validation.held_out, self.data_source().overlap("val"))
         self._calibrated_weights = validation.weights
 
     def on_validation_epoch_start(self) -> None:
@@ -463,11 +475,9 @@ class LeafClassifier(LightningModule):
     def predict_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> Tensor:
         """`[batch, classes]` logits, in the order of `taxonomy.classes`. `Identifier` gives names and verdicts."""
         if isinstance(batch, Batch) and batch.squares and self._scorer:  # A photo's leaves are pooled.
-            images, traits, counts = batch.squares
-            traits = traits.float()  # A true half precision converts the whole batch.
-            leaves = weigh(
-                self._card, self._scorer(images.to(self.device), traits.to(self.device)), traits.cpu().numpy()
-            )
-            return torch.tensor(leaves.pooled(counts).logits, dtype=torch.float32, device=self.device)
+            squares = squares_of(batch, np.arange(len(batch.labels)))
+            photos = score_batch(self._card, self._scorer, squares, [Finding(count) for count in squares.counts])
+            logits = np.concatenate([photo.evidence.pooled().logits for photo in photos])
+            return torch.tensor(logits, dtype=torch.float32, device=self.device)
         with exact_float32(self.device):
             return self(batch if isinstance(batch, Tensor) else batch[0]).float()

@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, MultiStepLR, ReduceLROnPlateau
 
 from leafnet.errors import LeafnetError
+from leafnet.migrations import UNKNOWN
 from leafnet.nn.schedules import layer_groups
-from leafnet.settings import UNKNOWN, from_plain, same_settings, to_plain
+from leafnet.settings import from_plain, same_settings, to_plain
 from leafnet.training.restoring import Unavailable
 
 # The PEL paper's settings.

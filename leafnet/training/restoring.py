@@ -9,10 +9,10 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from leafnet.card import ModelCard
-from leafnet.checkpoint import card_of, read_checkpoint
+from leafnet.checkpoint import read_checkpoint
 from leafnet.errors import LeafnetError
-from leafnet.runs import RunFolder
-from leafnet.settings import UNKNOWN, from_plain, same_settings, to_plain
+from leafnet.migrations import UNKNOWN
+from leafnet.settings import from_plain, same_settings, to_plain
 
 
 class Unavailable(nn.Module):
@@ -58,20 +58,10 @@ def match_criterion(state: dict[str, Any], criterion: nn.Module) -> None:
         state.setdefault(key, value)
 
 
-def migrated_settings(file: Any, checkpoint: dict[str, Any] | None = None) -> dict[str, Any]:
-    """A checkpoint's `LeafClassifier` arguments. Formats 1 and 2 held only three, and left the rest to their run."""
-    if not (isinstance(file, str | Path) and Path(file).is_file()):
-        return {}
-    checkpoint = checkpoint or read_checkpoint(Path(file))
-    saved = checkpoint.get("hyper_parameters", {})
-    if "criterion" in saved:
-        return saved
-    if (run := RunFolder(Path(file).resolve().parent.parent)).is_run():
-        return run.read_config()["model"] | saved
-    network = card_of(checkpoint["state_dict"]).network
-    if network["kind"] == "prototypes":
-        return {"frozen": {"views": network["views"]}} | saved
-    return dict.fromkeys(["criterion", "optimizer", "scheduler"], UNKNOWN) | saved
+def saved_settings(file: Any) -> dict[str, Any]:
+    """The `LeafClassifier` arguments of the checkpoint at a path. Lightning's own reading would not migrate them."""
+    is_file = isinstance(file, str | Path) and Path(file).is_file()
+    return read_checkpoint(Path(file)).get("hyper_parameters", {}) if is_file else {}
 
 
 def check_same_network(saved: ModelCard, own: ModelCard) -> None:

@@ -60,6 +60,7 @@ def score_run(
     if not isinstance(data, LightningDataModule):
         settings = stored_data_settings(model)
         if data is not None:
+            settings["init_args"].pop("more_roots", None)
             settings["init_args"]["root"] = str(data)
         elif not run.is_run():
             raise LeafnetError(f"{file} is not a run folder, so it has no images of its own. Give the data to score.")
@@ -91,11 +92,13 @@ def score_run(
         warnings = [text for text in warnings if not text.endswith("the score is partial.")]
     results: Results = {"warnings": warnings + partial_warnings(split, scores), "hardware": hardware_of(lightning)}
     results[split] = scores
-    results["model"], results["verdicts"] = str(file.resolve()), count_verdicts(classifier.evaluation.kept)
+    known = set(card.taxonomy.classes)
+    results["model"] = str(file.resolve())
+    results["verdicts"] = count_verdicts(row for row in classifier.evaluation.rows if row["truth"] in known)
     results["data"] = source.summary()
     if folder:
         with atomic_folder(folder.path) as draft:
-            write_csv(RunFolder(draft).predictions, classifier.evaluation.kept)
+            write_csv(RunFolder(draft).predictions, classifier.evaluation.rows)
             RunFolder(draft).write_results(results)
     return results
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from leafnet.card import ModelCard
-from leafnet.checkpoint import load_network
+from leafnet.checkpoint import load_model
 from leafnet.errors import LeafnetError
 from leafnet.nn.architectures import Architecture
 from leafnet.runs import RunFolder
@@ -34,7 +34,7 @@ def earlier_backbone(weights: str | None) -> EarlierBackbone | None:
         raise LeafnetError(f"{path} is not a run folder. For a timm model's folder: --model.backbone local-dir:{path}")
     elif saved_card(path) is None:
         return None
-    network, card = load_network(path)
+    network, card, _ = load_model(path)
     backbone = network.backbones[0]
     return EarlierBackbone(replace(backbone.architecture, vit_tokens_only=False), backbone.body.state_dict(), card)
 

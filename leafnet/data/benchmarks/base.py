@@ -64,7 +64,7 @@ class Benchmark(LeafDataModule):
     @property
     def is_as_published(self) -> bool:
         """Whether every published count was found, and every official training image is trained on."""
-        return len(self.index) > 0 and not self.differences and not self.val_share
+        return len(self.index) > 0 and not self.differences and not (self.val_share or self.more_roots)
 
     def summary(self) -> dict[str, Any]:
         return super().summary() | {"benchmark": self.variant, "as_published": self.is_as_published}

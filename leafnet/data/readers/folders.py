@@ -70,9 +70,13 @@ def find_images(folder: Path, expected: Collection[str] = ()) -> tuple[list[str]
 
 
 def read_folders(
-    root: Path, levels: Sequence[str] | None = None, group_by: str | None = None, label_pattern: str | None = None
+    root: Path,
+    levels: Sequence[str] | None = None,
+    group_by: str | None = None,
+    label_pattern: str | None = None,
+    sitting_by: str | None = None,
 ) -> Index:
-    """Read `root/[split/]level/.../image`. `levels` names the folders; one of them may be the group.
+    """Read `root/[split/]level/.../image`. `levels` names the folders, of which the plant and the sitting may be two.
 
     With `label_pattern`, the levels are that regular expression's groups, searched for in each file's name.
     """
@@ -83,10 +87,11 @@ def read_folders(
     keys = [column_key(name) for name in names]
     if pattern and not group_by and len(names) > 1:
         group_by = next((key for key in ("group", *PLANT_HEADERS) if key in keys), None)
-    group_key = column_key(group_by or "group")
-    if group_by and group_key not in keys:
-        raise LeafnetError(f"{root} has no folder level '{group_by}' to group by. Name it in --data.levels too.")
-    ranks = ranks_among(names, group_by)
+    group_key, sitting_key = column_key(group_by or "group"), column_key(sitting_by or "")
+    for named in (group_by, sitting_by):
+        if named and column_key(named) not in keys:
+            raise LeafnetError(f"{root} has no folder level '{named}' to group by. Name it in --data.levels too.")
+    ranks = ranks_among(names, group_by, sitting_by)
     is_split = _has_split_folders(root, paths)
 
     def record(path: str) -> Record:
@@ -104,10 +109,12 @@ def read_folders(
             raise LeafnetError(_wrong_depth(root / path, len(values), levels))
         if is_split and not split:
             raise LeafnetError(f"{root / path} lies outside the split folders. Move it into one.")
-        lineage = tuple(value for key, value in zip(keys, values, strict=True) if key != group_key)
-        # "plant 1" of one cultivar is not "plant 1" of another.
-        group = "/".join(values[: keys.index(group_key) + 1]) if group_key in keys else crops.sheet_of(path)
-        return Record(path, lineage, split, group)
+        lineage = tuple(value for name, value in zip(names, values, strict=True) if name in ranks)
+        named, group = dict(zip(keys, values, strict=True)), crops.sheet_of(path)
+        if group_key in keys:  # "plant 1" of one cultivar is not "plant 1" of another, but is the same on another day.
+            above = [named[key] for key in keys[: keys.index(group_key)] if key != sitting_key]
+            group = "/".join([*above, named[group_key]])
+        return Record(path, lineage, split, group, named.get(sitting_key, ""))
 
     layout = ("file names " if pattern else "folders ") + "/".join(["split"] * is_split + names)
     if crops and group_key not in keys:

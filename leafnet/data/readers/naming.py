@@ -1,7 +1,7 @@
 """What folders and tables share: which level is the group, and one spelling for each plant and species."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from leafnet.data.index import Index, Record
@@ -17,9 +17,19 @@ PLANT_HEADERS = (
 SPACE_BEFORE_NUMBER = re.compile(r"(?<=[^\W\d]) (?=\d)")
 
 
-def ranks_among(levels: Sequence[str], group_by: str | None) -> list[str]:
-    """The levels other than the group's, whatever their case."""
-    ranks = [level for level in levels if column_key(level) != column_key(group_by or "group")]
+def group_key(name: str) -> str:
+    """What the spellings of one plant's or sitting's name share.
+
+    >>> {group_key(name) for name in ("Tree 1", "tree_1", "tree1")}
+    {'tree1'}
+    """
+    return SPACE_BEFORE_NUMBER.sub("", loose_name(name))
+
+
+def ranks_among(levels: Sequence[str], group_by: str | None, sitting_by: str | None) -> list[str]:
+    """The levels other than the plant's and the sitting's, whatever their case."""
+    others = {column_key(group_by or "group"), column_key(sitting_by or "")}
+    ranks = [level for level in levels if column_key(level) not in others]
     if not ranks:
         raise LeafnetError(f"--data.levels {','.join(levels)} names only the group. Name the class's level too.")
     return ranks
@@ -53,14 +63,20 @@ def _complete_epithets(ranks: Sequence[str], records: Sequence[Record]) -> Seque
 
 
 def _merge_group_spellings(records: Sequence[Record]) -> tuple[Sequence[Record], list[str]]:
-    """Give "Tree 1", "tree_1" and "tree1" the spelling that comes first."""
-    first: dict[str, str] = {}
-    respelled = {}
-    for group in dict.fromkeys(record.group for record in records if record.group):
-        if (spelling := first.setdefault(SPACE_BEFORE_NUMBER.sub("", loose_name(group)), group)) != group:
-            respelled[group] = spelling
-    if not respelled:
+    """Give each plant and each sitting the spelling that comes first."""
+    groups, sittings = (_first_spellings(getattr(each, field) for each in records) for field in ("group", "sitting"))
+    if not (respelled := groups | sittings):
         return records, []
-    pairs = listing((f"'{spelling}' and '{group}'" for group, spelling in respelled.items()), 3)
-    merged = [record._replace(group=respelled.get(record.group, record.group)) for record in records]
+    pairs = listing((f"'{spelling}' and '{name}'" for name, spelling in respelled.items()), 3)
+    merged = [
+        each._replace(group=groups.get(each.group, each.group), sitting=sittings.get(each.sitting, each.sitting))
+        for each in records
+    ]
     return merged, [f"Groups that differ only in case or spacing are taken as one: {pairs}."]
+
+
+def _first_spellings(names: Iterable[str]) -> dict[str, str]:
+    """Each name that was first spelled otherwise, with that spelling."""
+    first: dict[str, str] = {}
+    spellings = {name: first.setdefault(group_key(name), name) for name in dict.fromkeys(names)}
+    return {name: spelling for name, spelling in spellings.items() if name != spelling}

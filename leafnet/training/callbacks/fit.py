@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +20,8 @@ from torch.optim.swa_utils import update_bn
 from leafnet.data.selection import Shard
 from leafnet.errors import LeafnetError
 from leafnet.nn.devices import evaluation_mode, exact_float32
-from leafnet.nn.discriminant import Discriminant
+from leafnet.nn.discriminant import start_head
+from leafnet.nn.whitening import ClassSums
 from leafnet.progress import progress
 from leafnet.runs import flatten
 from leafnet.settings import class_path, to_plain
@@ -98,14 +98,14 @@ def start_bank(model: "LeafClassifier") -> None:
         return
     network: Any = model.network
     starts_head = model.hparams["head_init"] == "prototypes"
-    discriminant = Discriminant(len(model.taxonomy), network.width, model.device) if starts_head else None
+    sums = ClassSums.zeros(len(model.taxonomy), network.width) if starts_head else None
     with exact_float32(model.device):
         if starts_head or network.stages:
             _measure_batch_norms(model)
         with evaluation_mode(network):
-            model.bank.initialise(_features(model, model.data_source().prototype_dataloader(), discriminant))
-    if discriminant:
-        discriminant.write_to(network.classifier)
+            model.bank.initialise(_features(model, model.data_source().prototype_dataloader(), sums))
+    if sums:
+        start_head(network.classifier, sums)
 
 
 def _measure_batch_norms(model: "LeafClassifier") -> None:
@@ -116,9 +116,7 @@ def _measure_batch_norms(model: "LeafClassifier") -> None:
     update_bn((model.trainer.strategy.batch_to_device(batch)[0] for batch in batches), model.network)
 
 
-def _features(
-    model: "LeafClassifier", loader: Any, discriminant: Discriminant | None
-) -> Iterator[tuple[Tensor, Tensor]]:
+def _features(model: "LeafClassifier", loader: Any, sums: ClassSums | None) -> Iterator[tuple[Tensor, Tensor]]:
     shard = Shard(loader)
     for step, batch in enumerate(progress(loader, "Starting the prototypes", unit="batch")):
         images, labels = model.trainer.strategy.batch_to_device(batch)[:2]
@@ -127,8 +125,8 @@ def _features(
         # A shuffled loader that is not distributed gives each process its own order, so each takes all of it.
         rows = shard.take(batch)[0] if shard.is_distributed else slice(None)
         features = model.network(images)[1][rows]
-        if discriminant:
-            discriminant.add(features, labels[rows])
+        if sums:
+            sums.add(features[:, None].float().cpu(), labels[rows].cpu())
         yield features, labels[rows]
 
 
@@ -185,26 +183,6 @@ class FinalCalibration(ModelCallback):
             pl_module.calibrate(pl_module.evaluation)
             final = {"epoch": trainer.current_epoch - 1, **pl_module.evaluation.loggable("val")}
             pl_module.record(final, monitorable=False)
-
-
-class MarkSeenImages(ModelCallback):
-    """After a frozen fit on images that `weights` was fine-tuned on. No fold is then unseen by the backbone."""
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        seen = len(pl_module.backbone_hashes.intersection(pl_module.data_source().training_hashes))
-        if not seen:
-            return
-        if pl_module.cross_validation:
-            pl_module.cross_validation.results["optimistic"] = True
-        card, validation = pl_module.card, pl_module.evaluation
-        if validation and (calibration := validation.calibration(pl_module.data_source().overlap("val"))):
-            card.calibration = calibration
-        elif card.calibration:
-            caveat = (
-                f"The backbone comes from a run on {seen:,} of these training images, so the cross-validated score "
-                "and the confidences may be optimistic. Give both runs the same --data.val_share."
-            )
-            card.calibration = replace(card.calibration, caveats=[*card.calibration.caveats, caveat])
 
 
 class LogSettings(ModelCallback):

@@ -1,4 +1,4 @@
-"""The frozen method inside a Lightning fit."""
+"""The adapter that runs the frozen method inside a Lightning fit, for the sake of DDP, loggers and checkpoints."""
 
 import os
 from collections.abc import Mapping
@@ -11,14 +11,17 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning, StochasticWeightAveraging, WeightAveraging
 
 from leafnet.card import ModelCard
+from leafnet.data.copies import recognise
 from leafnet.data.loader import LeafDataset, LeafLoader
+from leafnet.decision.calibration import MIN_IMAGES, Calibration
 from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.fit import FrozenFit, FrozenPrototypes, fit_frozen
-from leafnet.inference.answers import labelled_rows
-from leafnet.inference.evidence import Evidence
+from leafnet.inference.answers import labelled_row
+from leafnet.inference.scores import ScoredPhoto
 from leafnet.nn.metrics import RankAccuracy, RankRule
 from leafnet.results import Scores, summarise
 from leafnet.settings import same_settings, to_plain
+from leafnet.setups import CUES
 from leafnet.training.callbacks.fit import ModelCallback
 from leafnet.training.optimization import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER
 from leafnet.training.support import callbacks_of
@@ -28,11 +31,10 @@ WEIGHT_CALLBACKS = (BaseFinetuning, ModelPruning, StochasticWeightAveraging, Wei
 
 @dataclass
 class CrossValidation:
-    """`results` as in results.json, a table row for each scored image, and the arrays of cross_validation.npz."""
+    """`results` as in results.json, and a table row for each scored image."""
 
     results: Scores
     rows: list[dict[str, Any]]
-    scores: dict[str, np.ndarray]
 
 
 def refuse_ignored_options(settings: Mapping[str, Any]) -> None:
@@ -81,40 +83,41 @@ class FitFrozen(ModelCallback):
         if not (isinstance(loader, LeafLoader) and data.fingerprint):
             raise LeafnetError("Frozen prototypes cross-validate on a LeafDataModule. Subclass it.")
         # Without `seed_everything` the folds are still the same each time, so the same photos give the same model.
-        fitted = fit_frozen(
-            pl_module.network, self.settings, loader.dataset, int(os.environ.get("PL_GLOBAL_SEED", "0"))
-        )
-        card.network, card.calibration = pl_module.network.spec(), fitted.calibration
-        card.setup, card.training_views = fitted.setup, fitted.views
+        seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
+        fitted = fit_frozen(pl_module.network, self.settings, loader.dataset, seed)
+        card.network, card.setup, card.training_views = pl_module.network.spec(), fitted.setup, fitted.views
+        labels = [data.taxonomy.classes[label] for label in loader.dataset.index.labels]
+        reserved = data.store.fingerprints(np.flatnonzero(data.splits != "train"))
+        card.note_labels(zip(loader.dataset.hashes, labels, strict=True), reserved)
+
+        held_out, caveats = fitted.held_out, fitted.caveats
+        if seen := len(recognise(data.training_hashes, pl_module.backbone_hashes)):
+            caveats.append(
+                f"The backbone comes from a run on {seen:,} of these training images, so the cross-validated score "
+                "and the confidences may be optimistic. Give both runs the same --data.val_share."
+            )
+        fitted.details["optimistic"] = bool(caveats)
         if data.has_split("val"):
             validation = pl_module.evaluation = pl_module.evaluator(data.val_dataloader(), "scores").run()
             pl_module.record(validation.loggable("val"), monitorable=False)
-            if card.calibration is None or card.calibration.caveats:
-                card.calibration = validation.calibration(data.overlap("val")) or card.calibration
+            if len(validation.held_out or ()) >= MIN_IMAGES and (caveats or len(held_out or ()) < MIN_IMAGES):
+                held_out, caveats = validation.held_out, data.overlap("val")
+        card.calibration, pl_module.held_out = Calibration.fit(held_out, caveats), fitted.held_out
+        pl_module.cross_validation = _by_photo(card, fitted, loader.dataset, pl_module.rank_rule)
         trainer.should_stop = True
 
-        if len(fitted.photos):
-            pl_module.cross_validation = _by_photo(card, fitted, loader.dataset, pl_module.rank_rule)
 
-
-def _by_photo(card: ModelCard, fitted: FrozenFit, dataset: LeafDataset, rule: RankRule) -> CrossValidation:
+def _by_photo(card: ModelCard, fitted: FrozenFit, dataset: LeafDataset, rule: RankRule) -> CrossValidation | None:
     """The cross-validated scores, with each photo's leaves pooled as `predict` pools them."""
-    photos, sizes = np.unique(fitted.photos, return_counts=True)
-    leaves, truth = (
-        Evidence.of(fitted.choice.logits.numpy(), fitted.choice.similarity.numpy()),
-        dataset.index.labels[photos],
-    )
-    logits = leaves.pooled(sizes).logits.astype(np.float32)
+    if fitted.held_out is None:
+        return None
+    leaves, (photos, starts) = fitted.held_out.evidence, np.unique(fitted.photos, return_index=True)
     metric = RankAccuracy(card.taxonomy, rule, sync_on_compute=False)
-    metric.update(torch.from_numpy(logits), torch.from_numpy(truth))
-    findings = [dataset.store.findings[row] for row in dataset.rows[photos]]
-    table = labelled_rows(card, leaves, findings, sizes, truth)
-    rows = [row | {"path": dataset.index.paths[photo]} for row, photo in zip(table, photos, strict=True)]
-    scores = {
-        "logits": leaves.logits,
-        "similarity": leaves.similarity,
-        "labels": dataset.index.labels[fitted.photos],
-        "paths": np.array([dataset.index.paths[photo] for photo in fitted.photos]),
-        "groups": np.array([dataset.index.groups[photo] for photo in fitted.photos]),
-    }
-    return CrossValidation(summarise(metric.compute(), **fitted.details), rows, scores)
+    metric.update(torch.tensor(leaves.pooled(fitted.photos).logits), torch.tensor(dataset.index.labels[photos]))
+    rows = []
+    for photo, own in zip(photos, np.split(np.arange(len(fitted.photos)), starts[1:]), strict=True):
+        finding, familiar = dataset.store.findings[dataset.rows[photo]], np.zeros((len(own), len(CUES)), bool)
+        scored = ScoredPhoto(finding, leaves.take(own), familiar, embeddings=np.zeros((len(own), 0)))
+        truth = card.taxonomy.classes[dataset.index.labels[photo]]
+        rows.append(labelled_row(card, scored, dataset.index.paths[photo], truth))
+    return CrossValidation(summarise(metric.compute(), **fitted.details), rows)

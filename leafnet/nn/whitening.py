@@ -40,13 +40,19 @@ class ClassSums:
     def means(self) -> Tensor:
         return self.sums / self.counts.clamp(min=1)[:, None]
 
+    @property
+    def within(self) -> Tensor:
+        """The `[width, width]` covariance within classes."""
+        means = self.means.double()
+        return (self.products - means.T @ (self.counts.double()[:, None] * means)) / float(self.counts.sum())
+
     def whitenings(self, shrinkages: list[float]) -> list["Whitening"]:
         """For each shrinkage s: standardise, then whiten by `S + s * mean eigenvalue of S * I`, S within classes."""
         counts, means, total = self.counts.double(), self.means.double(), float(self.counts.sum())
         variance = (self.products.diagonal() / total - (counts @ means / total).square()).clamp(min=0)
         # Dead channels would otherwise be blown up into noise.
         spread = variance.sqrt() + 1e-3 * variance.sqrt().mean() + 1e-8
-        within = (self.products - means.T @ (counts[:, None] * means)) / total / spread / spread[:, None]
+        within = self.within / spread / spread[:, None]
         # With one image a class `within` is only rounding error, and the floor leaves plain standardisation.
         level = within.diagonal().mean().clamp(min=1e-2)
         # Every class counts alike in the centre, or a class with most of the images would sit on it.

@@ -29,7 +29,8 @@ from leafnet import (
     TaxonomicLoss,
 )
 from leafnet.checkpoint import read_checkpoint
-from leafnet.settings import UNKNOWN
+from leafnet.decision.calibration import Calibration
+from leafnet.migrations import UNKNOWN
 
 
 def trainer_with(**options):
@@ -109,7 +110,7 @@ def test_averaged_weights_are_saved_with_their_own_calibration(leaves, averaging
     for file in ["final.ckpt", trainer.checkpoint_callback.best_model_path]:
         saved = LeafClassifier.load_from_checkpoint(file)
         assert len(saved.card.trained_hashes) == 18
-        measured = saved.evaluator(data.val_dataloader(), "scores", data).run().calibration([])
+        measured = Calibration.fit(saved.evaluator(data.val_dataloader(), "scores", data).run().held_out)
         assert saved.card.calibration.temperature == pytest.approx(measured.temperature)
         assert saved.card.calibration.novelty_limit == pytest.approx(measured.novelty_limit)
     best = stem(saved)
@@ -122,10 +123,10 @@ def test_a_calibration_never_outlives_its_weights(data):
     saver = callbacks.ModelCheckpoint("epochs", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
     model = tiny()
     trainer_with(max_epochs=3, check_val_every_n_epoch=2, callbacks=saver, enable_checkpointing=True).fit(model, data)
-    assert [bool(Identifier(f"epochs/epoch={epoch}.ckpt").card.calibration) for epoch in range(3)] == [0, 1, 0]
-    assert model.card.calibration
+    assert [Identifier(f"epochs/epoch={epoch}.ckpt").card.calibration.is_fitted for epoch in range(3)] == [0, 1, 0]
+    assert model.card.calibration.is_fitted
     trainer_with(limit_val_batches=0).fit(model, data)
-    assert model.card.calibration is None
+    assert not model.card.calibration.is_fitted
 
 
 PARTS = {
@@ -264,7 +265,7 @@ def test_any_precision_scores_as_predict_answers(data, precision):
     (trainer := trainer_with(precision=precision)).fit(model := tiny(criterion=PELLoss()), data)
     trainer.test(model, data, verbose=False)
     answers = np.array([answer.confidence for answer in predictions(trainer, data)])[data.rows("test")]
-    assert [row["confidence"] for row in model.evaluation.kept] == pytest.approx(answers, abs=1e-4)
+    assert [row["confidence"] for row in model.evaluation.rows] == pytest.approx(answers, abs=1e-4)
     assert torch.cat(trainer.predict(model, data)).shape == (108, 18)
 
 
