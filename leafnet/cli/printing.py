@@ -60,7 +60,8 @@ def print_results(results: Mapping[str, Any]) -> None:
             print(text_table(accuracy_rows(scores), indent="  "))
         for note in score_notes(results, part):
             print(wrapped(note, indent="  "))
-    if verdicts := results.get("verdicts"):
+    verdicts = results.get("verdicts", {})
+    if any(found["count"] for found in verdicts.values()):
         print("How sure the answers were:", text_table(verdict_rows(verdicts), indent="  "), sep="\n")
     if not results.keys() & PARTS.keys():
         print("No held-out image was scored, so there is no score.")

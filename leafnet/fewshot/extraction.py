@@ -19,7 +19,7 @@ from leafnet.fewshot.pooling import coverage_of
 from leafnet.images import in_parallel
 from leafnet.nn.devices import cpu_has_bf16, exact_float32
 
-POOLING_VERSION = 1
+POOLING_VERSION = 2  # Part of cache keys: raise it whenever a feature, or the form of a cached row, changes.
 GPU_BATCH, CPU_BATCH = 128, 2
 
 

@@ -124,9 +124,8 @@ class Evaluator:
             self.loss_sum -= float(log_softmax(mean)[label])
             logits.append(self._least_like(label) if photo.finding.is_empty else mean)
             labels.append(label)
-        if labels:
-            scores = torch.tensor(np.array(logits, np.float32), device=self.device)
-            self.metric.update(scores, torch.tensor(labels, device=self.device))
+        scores = torch.tensor(np.array(logits, np.float32), device=self.device).reshape(-1, len(self.card.taxonomy))
+        self.metric.update(scores, torch.tensor(labels, dtype=torch.long, device=self.device))
 
     def _findings(self, indices: np.ndarray) -> list[Finding]:
         if self.dataset is None:
