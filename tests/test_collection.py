@@ -57,6 +57,13 @@ def test_sittings_go_first_where_every_plant_is_in_each(leaves):
     assert "9 plants are in more than one sitting" in " ".join(data.warnings)
 
 
+@pytest.mark.parametrize(("second_day", "is_optimistic"), [("{0} day", True), ("friday", False)])
+def test_a_score_within_the_only_sitting_of_a_class_is_optimistic(leaves, second_day, is_optimistic):
+    lay_out(leaves, *["photos/{0}/{0} day", "photos/{0}/" + second_day] * 2)
+    run("fit photos", TINY_FROZEN, "--data.levels cultivar,day --data.sitting_by day --run_dir run")
+    assert json.loads(Path("run/results.json").read_text())["cross_validation"]["optimistic"] == is_optimistic
+
+
 def test_several_folders_are_fitted_as_one(leaves, capsys):
     lay_out(leaves, "2024/{}", "2024/{}", "2024/{}", "2025/{}", "2025/{}", "2026/{}")
     write_csv(Path("2025/labels.csv"), [{"path": p, "cultivar": p.parent.name} for p in Path.cwd().glob("2025/*/*")])

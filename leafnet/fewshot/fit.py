@@ -129,12 +129,6 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: L
     with exact_float32(dataset.device):
         network.load_head(estimator.head_)
 
-    plants = units(dataset.index.groups, dataset.pictures)[photos]
-    parted = int(np.sum((units_per_class(labels, plants) == 1) & (units_per_class(labels, folds) > 1)))
-    caveat = (
-        f"{parted} of {classes} classes have all their training images from one plant or photo, so the "
-        "cross-validated score and the confidences are optimistic. Add a second plant of each."
-    )
     weights = estimator.head_.block_weights.tolist()
     details = {
         "folds": len(np.unique(folds)),
@@ -143,7 +137,7 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: L
         "chosen": {"views": estimator.views_, "shrinkage": estimator.shrinkage_, "block_weights": weights},
     }
     held_out, scored = _held_out(estimator, dataset, labels), photos[estimator.held_out_rows_]
-    return FrozenFit(held_out, scored, views, SetUp.of(traits, labels), [caveat] if parted else [], details)
+    return FrozenFit(held_out, scored, views, SetUp.of(traits, labels), _caveats(dataset, folds), details)
 
 
 @torch.no_grad()
@@ -166,6 +160,23 @@ def deal_leaves(dataset: LeafDataset, seed: int) -> np.ndarray:
     levels = [each[photos] for each in (split_units(index, pictures), units(index.groups, pictures), units(pictures))]
     places = np.arange(len(photos)) - np.searchsorted(photos, photos)
     return make_folds(dataset.index.labels[photos], [*levels, levels[-1] * (places.max() + 1) + places], seed)
+
+
+def _caveats(dataset: LeafDataset, folds: np.ndarray) -> list[str]:
+    """A sentence on the classes whose only plant lies in several folds, and one on those whose only sitting does."""
+    index, photos = dataset.index, dataset.photos
+    labels, caveats = index.labels[photos], []
+    kinds = [(index.groups, "plant or photo", "plant")]
+    if any(index.sittings):
+        kinds.append((index.sittings, "sitting", "sitting"))
+    for names, kind, remedy in kinds:
+        has_one = units_per_class(labels, units(names, dataset.pictures)[photos]) == 1
+        if parted := int(np.sum(has_one & (units_per_class(labels, folds) > 1))):
+            caveats.append(
+                f"{parted} of {len(dataset.taxonomy)} classes have all their training images from one {kind}, so the "
+                f"cross-validated score and the confidences are optimistic. Add a second {remedy} of each."
+            )
+    return caveats
 
 
 def _held_out(estimator: PrototypeClassifier, dataset: LeafDataset, labels: np.ndarray) -> HeldOut | None:
