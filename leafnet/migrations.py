@@ -97,14 +97,18 @@ def migrate_checkpoint(card: dict[str, Any], settings: dict[str, Any], file: Pat
         settings.update(_earlier_settings(card["network"], read_config(config) if is_in_run else None) | settings)
     if not (is_in_run and card["trained_labels"] and (run / "split.csv").exists()):
         return None
-    split = read_csv(run / "split.csv")
-    training = [row for row in split if row["split"] == "train"]
-    if found < 3 and {row["hash"] for row in training} == card["trained_labels"].keys():
+    try:
+        split = read_csv(run / "split.csv")
+        training = [row for row in split if row["split"] == "train"]
+        hashes = {row["path"]: row["hash"] for row in training}
+    except (LeafnetError, KeyError):
+        return None  # A spreadsheet may have saved the table. The model itself is whole without it.
+    if found < 3 and set(hashes.values()) == card["trained_labels"].keys():
         for row in training:
             card["trained_labels"][row["hash"]].append(row["label"])
         card["held_out_hashes"] = {row["hash"]: "" for row in split if row["hash"] not in card["trained_labels"]}
     if file.name == "last.ckpt" and (scores := run / "cross_validation.npz").exists():
-        return _earlier_held_out(scores, {row["path"]: row["hash"] for row in training}, card["calibration"])
+        return _earlier_held_out(scores, hashes, card["calibration"])
     return None
 
 

@@ -74,6 +74,12 @@ def test_a_frozen_run_knows_its_training_photos_and_its_synonyms_if_it_kept_thei
     assert Identifier("frozen").card.calibration.leaf_correlation in (None, 1)
 
 
+@pytest.mark.parametrize("saved", ["path;label;split\n", "path,label\na.png,Gamay\n"])
+def test_a_model_answers_though_a_spreadsheet_saved_its_split(saved):
+    Path("frozen/split.csv").write_text(saved)
+    assert_answers_as_released("frozen", "frozen")
+
+
 def test_a_frozen_model_takes_more_images_but_not_its_test_images():
     Image.new("RGB", (32, 32), "green").save("leaves/Lancea_dentata/new.png")
     run("enroll frozen leaves --output grown")
