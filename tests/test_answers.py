@@ -77,6 +77,16 @@ def test_a_folders_labels_table_is_read_with_it(quick_run, leaves):
     assert found[2:] == [("2.png", "B", "B"), ("3.png", "", "")]
 
 
+def test_a_photo_is_answered_once_however_its_folders_table_spells_it(quick_run, leaves):
+    Path("photos").mkdir()
+    for number in range(3):
+        shutil.copy(leaf(leaves, "Lobia_dentata", number), f"photos/{number}.png")
+    paths = [Path("photos/0.png").absolute(), "../photos/1.png", "./2.png"]
+    Path("photos/labels.csv").write_text("path,plant\n" + "".join(f"{path},A\n" for path in paths))
+    run("predict", quick_run, "photos --output answers.csv")
+    assert [row["plant"] for row in read_csv(Path("answers.csv"))] == ["A"] * 3
+
+
 def test_no_file_of_a_folder_is_passed_over_in_silence(quick_run, leaves, refused, capsys):
     Path("photos").mkdir()
     Path("photos/field.txt").write_text("words")

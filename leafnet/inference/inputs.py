@@ -130,7 +130,8 @@ def _folder_pictures(
     if file:
         table = PhotoTable(file, path_column, encoding)
         listed = table_pictures(table, pool_by, class_columns, notes) if len(table) else []
-        rows = {os.path.normpath(folder / path): each for path, each in zip(table.paths, listed, strict=True)}
+        paths = table.finder.as_in_folder(table.paths)
+        rows = {os.path.normpath(folder / path): each for path, each in zip(paths, listed, strict=True)}
     found, warnings = find_images(folder, [file.name] if file else [])
     notes += [f"{folder}: {warning}" for warning in warnings]
     pictures = []

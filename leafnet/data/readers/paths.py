@@ -43,14 +43,18 @@ class ImageFinder:
             )
         return fits[0] if fits else path
 
+    def as_in_folder(self, paths: Sequence[str]) -> list[str]:
+        """Each path as the folder lists its image. One that names no image in the folder stays as it is."""
+        # Most paths are spelled so already. Only the others are worth resolving.
+        if not (others := set(paths).difference(self._images)):
+            return list(paths)
+        images = {self._identity(image): image for image in sorted(set(self._images).difference(paths))}
+        return [images.get(self._identity(path), path) if path in others else path for path in paths]
+
     def unlisted(self, paths: Sequence[str]) -> list[str]:
         """The images in the folder that are none of `paths`."""
-        listed = set(paths)
-        if not (others := [image for image in self._images if image not in listed]):
-            return []
-        # Most paths are spelled as the folder lists them. Only the others are worth resolving.
-        respelled = {self._identity(path) for path in listed.difference(self._images)}
-        return [image for image in others if self._identity(image) not in respelled]
+        listed = set(self.as_in_folder(paths))
+        return [image for image in self._images if image not in listed]
 
     def _identity(self, path: str) -> str:
         return _path_key(os.path.realpath(self.folder / path.replace("\0", "")))
