@@ -264,6 +264,13 @@ def test_an_enrolled_duplicate_is_found_as_a_synonym(model, photos, output):
     assert first.second_plants == added and second.finding == "distinct"
 
 
+def test_the_only_photo_of_an_enrolled_class_does_not_vouch_for_its_own_label(model):
+    draw_leaf("more/Accession 7/0.png", "Gamay", 600)
+    enroll(model, "more", "grown")
+    (check,) = verify("grown", "more", on_note=lambda note: None)
+    assert check.claim_probability is None and "trained on these photos" in check.reason
+
+
 def test_an_export_checks_tags_without_torch_and_shows_its_references(model):
     run("export", model, "--output model.onnx --references")
     script = "import sys; from leafnet.cli.main import main; import leafnet.serve.server; "

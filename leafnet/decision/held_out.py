@@ -1,7 +1,7 @@
 """What a model made of labelled leaves that it had not seen. Every rate and limit is estimated from these."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class HeldOut:
     Attributes:
         labels: The class that it was given.
         paths: Its photo's path.
-        hashes: Its photo's content hash.
+        hashes: Its photo's content hash, or "" if its score for its own class is assumed, and so cannot check a tag.
         groups: Its plant, or "" where the data names none. Each photo then counts as a plant.
     """
 
@@ -55,12 +55,13 @@ class HeldOut:
         the new one by as much as the new class's leaves prefer theirs to its class.
         """
         old_logits, logits = self.evidence.logits, new.evidence.logits.copy()
+        new = replace(new, hashes=new.hashes.copy())
         own = old_logits[np.arange(len(self)), self.labels]
         columns = np.zeros((len(self), logits.shape[1] - old_logits.shape[1]), np.float32)
         for column, label in enumerate(range(old_logits.shape[1], logits.shape[1])):
             rows = np.flatnonzero(new.labels == label)
             if len(rows) == 1:  # A lone leaf has no prototype to be held out from, so it gets the usual score.
-                logits[rows, label] = np.median(own)
+                logits[rows, label], new.hashes[rows] = np.median(own), ""
             columns[:, column] = own - (logits[rows, label, None] - logits[rows]).mean(axis=0)[self.labels]
         parts = [self.evidence._replace(logits=np.hstack([old_logits, columns])), new.evidence._replace(logits=logits)]
         others = (np.concatenate([getattr(self, name), getattr(new, name)]) for name in COLUMNS)
