@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
+import cv2
 import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
@@ -91,6 +92,7 @@ class Picture:
 
     def __init__(self, source: ImageSource, least_side: int) -> None:
         self._source = source
+        self._decoded: dict[int, Image.Image] = {}  # By how many full pixels each of their pixels spans.
         self._decode(least_side)
 
     def _decode(self, least_side: int) -> None:
@@ -104,12 +106,12 @@ class Picture:
             self._profile = image.info.get("icc_profile")
             width, height = decoded.size if isinstance(image, JpegImageFile) else image.size
             self.size = (height, width) if self._orientation in SIDEWAYS else (width, height)
-            # One assignment, so that another thread never sees an image with the step of another.
-            self._decoded = _eight_bit(image), round(decoded.size[0] / decoded.box[2])
+            # A new dictionary, since another thread may be reading the old one.
+            self._decoded = self._decoded | {round(decoded.size[0] / decoded.box[2]): _eight_bit(image)}
 
     def thumbnail(self) -> np.ndarray:
         """As `load_with_thumbnail` gives it."""
-        image, step = self._decoded
+        image = self._decoded[step := max(self._decoded)]
         width, height = self.size[::-1] if self._orientation in SIDEWAYS else self.size
         return _Decoded(image, (0, 0, width / step, height / step), (width, height)).thumbnail()
 
@@ -120,9 +122,10 @@ class Picture:
     def region(self, scale: float, box: Box | None = None) -> tuple[np.ndarray, Box]:
         """`pixels`, and the `(left, top, right, bottom)` that they cover at full resolution: `box`, rounded outward."""
         largest_step = max(1, int(1 / scale + 1e-6))
-        if self._decoded[1] > largest_step:
+        if min(self._decoded) > largest_step:
             self._decode(math.ceil(max(self.size) / largest_step))
-        image, step = self._decoded
+        step = max((step for step in self._decoded if step <= largest_step), default=min(self._decoded))
+        image = self._decoded[step]
         factor = max(1, largest_step // step)
         width, height = self.size
         stored_box = self._stored_box(box or (0, 0, width, height))
@@ -164,9 +167,11 @@ class Picture:
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in SIDEWAYS:
-        pixels = pixels.swapaxes(0, 1)
-    across, down = (-1 if orientation in mirrored else 1 for mirrored in (MIRRORED_ACROSS, MIRRORED_DOWN))
-    return np.ascontiguousarray(pixels[::down, ::across])
+        pixels = cv2.transpose(pixels)
+    for axis, mirrored in enumerate((MIRRORED_DOWN, MIRRORED_ACROSS)):
+        if orientation in mirrored:
+            cv2.flip(pixels, axis, pixels)
+    return pixels
 
 
 def _scanner_scale(image: Image.Image) -> tuple[float | None, float]:
@@ -367,20 +372,28 @@ def _shrink(image: Image.Image, side: int, framing: Framing) -> Image.Image:
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile:
-        try:
-            return ImageCms.profileToProfile(
-                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-            ) or image.convert("RGB")
-        except ImageCms.PyCMSError:
-            pass  # A profile that does not fit the pixels is ignored, as image viewers do.
-    return image.convert("RGB")
+    if profile and (transform := _srgb_transform(profile, image.mode)):
+        return transform.apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=8)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Building it costs more than applying it to a small picture. With no pixel cache, threads may share it."""
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
+    except ImageCms.PyCMSError:
+        return None  # A profile that does not fit the pixels is ignored, as image viewers do.
+
+
+def border_colour(pixels: np.ndarray) -> np.ndarray:
+    return np.asarray(np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), axis=0))
 
 
 def _pad(pixels: np.ndarray, side: int) -> np.ndarray:
     height, width, _ = pixels.shape
-    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-    square = np.full((side, side, 3), np.median(border, axis=0), dtype=np.uint8)
+    square = np.full((side, side, 3), border_colour(pixels), dtype=np.uint8)
     top, left = (side - height) // 2, (side - width) // 2
     square[top : top + height, left : left + width] = pixels
     return square
