@@ -12,6 +12,8 @@ from leafnet.leaves.finder import Sheet, find_leaves
 from leafnet.leaves.square import cut_square
 from leafnet.leaves.traits import TRAIT_COUNT, traits_of
 
+TRACED_SIDE = 500  # The outline's descriptors see no finer detail, so a large JPEG need not be decoded in full.
+
 
 class Finding(NamedTuple):
     """What the leaf finder made of one image. With no leaves, the image is used whole unless it `is_empty`."""
@@ -45,7 +47,7 @@ class Preprocessing:
         image_size: The side of the network's input, in pixels.
         framing: `stretch` the picture to a square, `crop` its central square, or `pad` it with its border's colour.
         crop_share: The share of that square's side that is kept. The rest is a margin for rotation.
-        find_leaves: Cut out each leaf that lies on a plain ground. `framing` then serves only the other photos.
+        find_leaves: Cut out each leaf that is found. `framing` then serves only the photos with none.
 
     >>> Preprocessing(224, framing="pad").load(np.zeros((480, 640, 3), np.uint8)).shape
     (224, 224, 3)
@@ -77,7 +79,7 @@ class Preprocessing:
     def prepare(self, source: ImageSource) -> Photo:
         """Raises `UnreadableImage`."""
         if self.find_leaves:
-            return self._from_sheet(find_leaves(source))
+            return self._from_sheet(find_leaves(source, TRACED_SIDE))
         return _whole(load_square(source, self.stored_size, self.framing))
 
     def prepare_with_thumbnail(self, file: Path) -> tuple[Photo, np.ndarray, int]:
@@ -85,7 +87,7 @@ class Preprocessing:
         if not self.find_leaves:
             square, thumbnail, shorter_side = load_with_thumbnail(file, self.stored_size, self.framing)
             return _whole(square), thumbnail, shorter_side
-        sheet = find_leaves(file)
+        sheet = find_leaves(file, TRACED_SIDE)
         return self._from_sheet(sheet), sheet.picture.thumbnail(), min(sheet.size)
 
     def _from_sheet(self, sheet: Sheet) -> Photo:

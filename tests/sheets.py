@@ -78,6 +78,18 @@ def lay(page, colour, cover):
     page += (np.asarray(colour, np.float32) - page) * cover[..., None]
 
 
+def page_with(*polygons, size=(600, 450), ground=235, colour=COLOURS["green"]):
+    page = np.full((size[1], size[0], 3), ground, np.float32)
+    lay(page, colour, coverage(polygons, size))
+    return page.astype(np.uint8)
+
+
+def soil(size=(600, 450), seed=0):
+    random = np.random.default_rng(seed)
+    grain = sum(cv2.resize(random.normal(0, 0.11, (cells, cells)), size) for cells in (12, 60, 200))
+    return ((1 + grain[..., None]) * (135, 112, 90)).clip(0, 255).astype(np.float32)
+
+
 def draw_clutter(page, kind, x, random):
     """One thing in the strip along the top of the page, starting at `x`; or the ruler or the table along a side."""
     height, width, _ = page.shape

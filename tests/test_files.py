@@ -88,7 +88,7 @@ def test_a_folder_takes_one_writer_at_a_time_and_loses_no_file():
 @pytest.mark.parametrize(
     ("command", "written"),
     [
-        ("leaves", ["Lobia dentata", "leaves.csv", "leaves.html"]),
+        ("leaves", ["Lobia dentata", "leaves.csv", "leaves.html", "leaves.json"]),
         ("enroll", ["checkpoints", "references.zip"]),
         ("test", ["predictions.csv", "results.json"]),
     ],
@@ -116,4 +116,4 @@ leaf_folder.crop_leaves("first.png", "out")
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
     assert list(Path("out").rglob("first_*.png"))
     run("leaves second.png --output out")
-    assert names("out") == ["leaves.csv", "leaves.html", "second_1.png"]
+    assert names("out") == ["leaves.csv", "leaves.html", "leaves.json", "second_1.png"]

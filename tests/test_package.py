@@ -50,6 +50,7 @@ def test_the_wheel_holds_the_recipes_and_finds_them_by_name():
     script = "from leafnet.recipes import *; print(find_config('pel.yaml'), len(shipped()), sep='\\n')"
     found = subprocess.run([sys.executable, "-c", script], cwd="site", capture_output=True, text=True, check=True)
     assert found.stdout.splitlines() == [str(Path("site/leafnet/configs/pel.yaml").resolve()), str(len(shipped()))]
+    assert Path("site/leafnet/leaves/finder.onnx").stat().st_size < 5_000_000
     assert (
         Path("site/leafnet/report/templates/report.html").exists()
         and Path("site/leafnet/report/published.csv").exists()

@@ -1,21 +1,41 @@
 """What earlier releases wrote still opens. An archive holds two runs, an export, their images and their answers."""
 
+import hashlib
 import json
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import run
 from PIL import Image
 
-from leafnet import Identifier, LeafClassifier, PELLoss, synonyms, verify
+from leafnet import Identifier, LeafClassifier, PELLoss, find_leaves, preprocessing, synonyms, verify
+from leafnet.leaves.finder import Leaf
 from leafnet.tables import read_csv
 
 ARCHIVES = sorted(Path(__file__).parent.glob("released/*.tar.xz"))
 
 
+def recorded_finder(recorded):
+    """A later finder may trace these tiny leaves differently. Everything after it must give the same answers."""
+
+    def find(source, *options):
+        sheet = find_leaves(source, *options)
+        if (key := hashlib.sha256(sheet.pixels(1)).hexdigest()[:16]) not in recorded:
+            return sheet
+        *ground, is_plain, count = recorded[key].tolist()
+        leaves = [Leaf(recorded[f"{key}-{number}"]) for number in range(count)]
+        return replace(sheet, ground=tuple(ground), is_plain=bool(is_plain), leaves=leaves)
+
+    return find
+
+
 @pytest.fixture(autouse=True, params=ARCHIVES, ids=lambda file: file.name)
-def unpacked(request, own_folder):
+def unpacked(request, own_folder, monkeypatch):
+    if (outlines := request.param.with_name(request.param.name.replace("tar.xz", "outlines.npz"))).exists():
+        monkeypatch.setattr(preprocessing, "find_leaves", recorded_finder(dict(np.load(outlines))))
     with tarfile.open(request.param) as archive:
         archive.extractall()
     # A run stores the whole path of its data, which the archive leaves out.

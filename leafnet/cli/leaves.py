@@ -10,9 +10,7 @@ MOST_NOTES = 15
 
 
 def leaves(arguments: list[str]) -> int:
-    description = (
-        "Find, crop and measure the leaves that lie on a plain ground. The exit status is 1 if a photo cannot be read."
-    )
+    description = "Find, crop and measure the leaves in photos. The exit status is 1 if a photo cannot be read."
     parser = argparse.ArgumentParser("leafnet leaves", description=description)
     parser.add_argument("inputs", nargs="+", metavar="PATH", help="images, folders or tables")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")

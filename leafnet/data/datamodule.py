@@ -57,7 +57,7 @@ class LeafDataModule(LightningDataModule):
         cache_gb: The most that the image cache may hold. Larger data streams from its files.
         num_workers: Threads that decode images. By default, one for each core, up to 16.
         label_pattern: A regular expression that finds the class, or each of `levels`, in a file's name.
-        find_leaves: Cut out each leaf that lies on a plain ground, and give a photo the pooled answer of its leaves.
+        find_leaves: Cut out each leaf that is found, and give a photo the pooled answer of its leaves.
             If most training photos give no leaf, a fit uses every photo whole.
         sitting_by: The column or folder level that names the day, season or camera, so that every score is on a
             sitting that the model has not seen. `collection` makes each of the roots a sitting.

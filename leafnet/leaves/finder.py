@@ -1,23 +1,41 @@
-"""Find the leaves that lie on a plain ground."""
+"""Find the leaves in a photo: on paper, on soil or on the plant."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from leafnet.images import ImageSource, Picture
-from leafnet.leaves.outlines import Leaf, trace
-from leafnet.leaves.problems import NO_LEAF, leaf_problems, whole_photo_problems
-from leafnet.leaves.search import search
+from leafnet.leaves.detection import Detections, detect
+from leafnet.leaves.instances import LIKELY, POSSIBLE, Detection
+from leafnet.leaves.outlines import Leaf, outline_mask
+from leafnet.leaves.problems import edge_contact, leaf_problems, whole_photo_problems
+from leafnet.leaves.tracing import trace
 
-__all__ = ["FINDER_VERSION", "Leaf", "Sheet", "find_leaves"]
+__all__ = ["FINDER_VERSION", "Leaf", "LeftOut", "Sheet", "find_leaves"]
 
-FINDER_VERSION = 5  # Part of cache keys: raise it whenever an outline may change.
-# The longer side that is searched. Between these, a JPEG's draft or a whole reduction is used as it comes.
-LEAST_SIDE, MOST_SIDE = 700, 1100
-MOST_RETRACED = 40
+FINDER_VERSION = 6  # Part of cache keys and of a model's card: raise it whenever an outline may change.
+LEAST_SIDE = 700  # A JPEG is first decoded with a longer side of this or more.
+LEAST_RELATIVE_SCORE = 0.7  # To count as a leaf, as a share of the surest leaf's score.
+LEAST_SHARE, LEAST_SHARE_IF_CUT = 0.003, 0.25  # Of the largest leaf's area.
+LEAST_SCORE_ON_PLANT = 0.6
+MOST_EDGE_SHARE = 0.15  # Of an outline, that may be the picture's edge where the ground is not plain.
+GREEN = 1.12  # A ground's green over its red and its blue.
 
-cv2.setNumThreads(1)  # Callers give each core a picture of its own.
+GUESS = "nothing looks much like a leaf, so the likeliest thing was taken"
+UNSURE = "it does not look enough like one"
+SCRAP = "it is a scrap beside the largest leaf"
+OUTSIDE = "the edge of the photo cuts it, and little of it shows"
+CLOSE_UP = "too little of its outline is in the photo"
+BACKGROUND = "on a plant, only the leaf that the photo is of is taken"
+
+
+class LeftOut(NamedTuple):
+    """Something that may be a leaf, and why it is not counted."""
+
+    leaf: Leaf
+    reason: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +43,11 @@ class Sheet:
     """A picture and the leaves in it. It holds the decoded picture, so keep its `leaves` rather than many sheets.
 
     Attributes:
-        is_plain: Whether there is a plain ground. If not, there are no `leaves`, and the picture is best used whole.
-        ground: The ground's red, green and blue; without one, the picture's mean colour.
-        leaves: In reading order. A plain ground with no leaves is an empty page.
+        is_plain: Whether the ground is plain. With no leaves, a plain ground is an empty page, and any other picture
+            is best used whole.
+        ground: The median red, green and blue of what is not leaf.
+        leaves: In reading order.
+        left_out: What may be a leaf but is not among them.
         problems: What is wrong with the photo, in plain words.
     """
 
@@ -35,6 +55,7 @@ class Sheet:
     is_plain: bool
     ground: tuple[int, int, int]
     leaves: list[Leaf]
+    left_out: list[LeftOut]
     problems: list[str]
 
     @property
@@ -44,7 +65,7 @@ class Sheet:
 
     @property
     def px_per_cm(self) -> float | None:
-        """The resolution that a scanner recorded."""
+        """The resolution across that a scanner recorded."""
         return self.picture.px_per_cm
 
     def pixels(self, scale: float) -> np.ndarray:
@@ -52,43 +73,73 @@ class Sheet:
         return self.picture.pixels(scale)
 
 
-def find_leaves(source: ImageSource) -> Sheet:
+def find_leaves(source: ImageSource, most_side: float = np.inf) -> Sheet:
     """Find the leaves in a photo or a scan, and leave out rulers, charts, tags and writing.
 
     Args:
         source: A path, a file's bytes, a PIL image, or a uint8 RGB array.
+        most_side: A leaf that is longer, in pixels, may be traced on a reduced copy, which is faster.
 
     Raises:
-        UnreadableImage: If it cannot be decoded.
+        UnreadableImage: If it cannot be decoded, or holds more than 1,000 leaves.
 
-    >>> page = np.full((300, 400, 3), 240, np.uint8)
-    >>> page = cv2.ellipse(page, (200, 150), (80, 30), 0, 0, 360, (60, 120, 50), cv2.FILLED)
-    >>> [round(edge) for edge in find_leaves(page).leaves[0].box]
-    [120, 120, 281, 181]
+    >>> from leafnet.data.synthetic import sample_leaves
+    >>> sheet = find_leaves(sample_leaves(1)[0])
+    >>> len(sheet.leaves), sheet.is_plain, sheet.problems
+    (1, True, [])
     """
     picture = Picture(source, LEAST_SIDE)
-    rgb, covered = picture.region(LEAST_SIDE / max(picture.size))
-    if max(rgb.shape) > MOST_SIDE:
-        # By less than a half, where bilinear sampling misses no pixel and is several times faster than averaging.
-        shrink = 900 / max(rgb.shape)
-        rgb = cv2.resize(rgb, (max(1, round(rgb.shape[1] * shrink)), max(1, round(rgb.shape[0] * shrink))))
-    pixels = cv2.cvtColor(rgb, cv2.COLOR_RGB2YCrCb)
-    found = search(pixels)
-    if found is None:
-        return Sheet(
-            picture, False, _rgb(np.array(cv2.mean(pixels)[:3])), [], whole_photo_problems(picture.size, pixels)
-        )
-    if not found.leaves:
-        return Sheet(picture, True, _rgb(found.ground), [], [NO_LEAF])
-    step = max(covered[2] - covered[0], covered[3] - covered[1]) / max(pixels.shape[:2])
-    pieces = [each.piece for each in found.leaves]
-    leaves = [trace(piece, picture, covered[:2], step, retrace=len(pieces) <= MOST_RETRACED) for piece in pieces]
-    return Sheet(picture, True, _rgb(found.ground), _in_reading_order(leaves), leaf_problems(leaves, pieces, pixels))
+    detections = detect(picture)
+    leaves: list[Leaf] = []
+    left_out: list[LeftOut] = []
+    for detection in detections.found:
+        if detection.score < POSSIBLE:
+            continue
+        if (leaf := trace(detection, picture, most_side)) is None:
+            if detection.score > LIKELY:
+                left_out.append(LeftOut(Leaf.from_box(detection.box), UNSURE))
+        elif reason := _reason_to_leave_out(detection, leaf, leaves, picture.size, detections):
+            left_out.append(LeftOut(leaf, reason))
+        else:
+            leaves.append(leaf)
+    ground = red, green, blue = _ground(picture, leaves)
+    # A green page with nothing on it may be one leaf that fills the frame.
+    is_plain = detections.is_plain and (bool(leaves) or green < GREEN * max(red, blue) + 1)
+    is_empty = is_plain and not leaves
+    problems = leaf_problems(picture, leaves) if leaves else whole_photo_problems(picture, is_empty)
+    if leaves and detections.is_guess:
+        problems.append(GUESS)
+    reasons = [reason for _, reason in left_out]
+    for reason in dict.fromkeys(reasons):
+        count = reasons.count(reason)
+        things = "something that may be a leaf" if count == 1 else f"each of {count} things that may be leaves"
+        problems.append(f"{things} was left out, since {reason}")
+    return Sheet(picture, is_plain, ground, _in_reading_order(leaves), left_out, problems)
 
 
-def _rgb(colour: np.ndarray) -> tuple[int, int, int]:
-    pixel = colour.round().clip(0, 255).astype(np.uint8)[None, None]
-    red, green, blue = cv2.cvtColor(pixel, cv2.COLOR_YCrCb2RGB)[0, 0].tolist()
+def _reason_to_leave_out(
+    detection: Detection, leaf: Leaf, larger: list[Leaf], size: tuple[int, int], detections: Detections
+) -> str | None:
+    if detection.score < max(LIKELY, LEAST_RELATIVE_SCORE * max(each.score for each in detections.found)):
+        return UNSURE
+    if detections.is_plant and detection.score < LEAST_SCORE_ON_PLANT:
+        return UNSURE
+    if not detections.is_plain and edge_contact(leaf, size).sum() > MOST_EDGE_SHARE * cv2.arcLength(leaf.outline, True):
+        return CLOSE_UP
+    if not larger:
+        return None
+    if detections.is_plant:
+        return BACKGROUND
+    share = leaf.area / max(larger[0].area, 1)
+    if share < LEAST_SHARE_IF_CUT and edge_contact(leaf, size).any():
+        return OUTSIDE
+    return SCRAP if share < LEAST_SHARE else None
+
+
+def _ground(picture: Picture, leaves: list[Leaf]) -> tuple[int, int, int]:
+    pixels, covered = picture.region(64 / max(picture.size))
+    bare = pixels[outline_mask([leaf.outline for leaf in leaves], pixels, covered) == 0]
+    red, green, blue = np.median(bare if len(bare) else pixels[0], axis=0).astype(int).tolist()
     return red, green, blue
 
 

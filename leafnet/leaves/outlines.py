@@ -1,15 +1,15 @@
-"""From a piece's mask to outlines at full resolution."""
+"""A leaf's outlines, and how they are read from a mask."""
 
-import math
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from leafnet.images import Box, Picture
-from leafnet.leaves.pieces import SHADE, Piece, components, contrast_with, without_shadows
+from leafnet.images import Box
 
-LEAST_SIDE = 160  # A leaf that is shorter in the search is traced again from finer pixels, if the file has them.
+LEAST_EDGE = 12  # In pixels. A leaf or a hole with a shorter outline is noise.
+LEAST_PART = 0.002  # A part that is smaller, beside the largest, is a speck.
+MOST_GAP = 2.5  # So is one that lies further from the rest than this many times the root of its area.
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,12 +17,17 @@ class Leaf:
     """One leaf, in the pixels of the upright picture at full resolution.
 
     Attributes:
-        outline: `[n, 2]` float32 x, y along its outer edge. The picture's corner is at 0, 0.
+        outline: `[n, 2]` float32 x, y along its outer edge, with its stalk. The picture's corner is at 0, 0.
         holes: The outline of each gap that it encloses, where the ground shows through.
     """
 
     outline: np.ndarray
     holes: tuple[np.ndarray, ...] = ()
+
+    @classmethod
+    def from_box(cls, box: Box) -> "Leaf":
+        left, top, right, bottom = box
+        return cls(np.array([[left, top], [right, top], [right, bottom], [left, bottom]], np.float32))
 
     @property
     def box(self) -> Box:
@@ -30,22 +35,72 @@ class Leaf:
         (left, top), (right, bottom) = self.outline.min(axis=0).tolist(), self.outline.max(axis=0).tolist()
         return left, top, right, bottom
 
+    @property
+    def area(self) -> float:
+        """Without the holes."""
+        return cv2.contourArea(self.outline) - sum(cv2.contourArea(hole) for hole in self.holes)
 
-def trace(piece: Piece, picture: Picture, origin: tuple[float, float], step: float, retrace: bool) -> Leaf:
-    """The leaf of a piece that was found in pixels of `step` full pixels each, the first of them at `origin`."""
-    mask, corner = piece.mask, np.array(origin) + step * np.array([piece.left, piece.top])
-    if retrace and step >= 2 and max(mask.shape) < LEAST_SIDE:
-        mask, corner, step = _finer(piece, picture, corner, step) or (mask, corner, step)
-    contours, tree = cv2.findContours(mask, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
-    outer = max((number for number, links in enumerate(tree[0]) if links[3] < 0), key=lambda n: len(contours[n]))
-    holes = [
-        contour for contour, links in zip(contours, tree[0], strict=True) if links[3] == outer and len(contour) > 12
-    ]
+
+def outline_mask(outlines: list[np.ndarray], pixels: np.ndarray, covered: Box) -> np.ndarray:
+    """`[h, w]` uint8: 1 inside an odd number of the outlines, over `pixels`, which show the box `covered`."""
+    step = np.subtract(covered[2:], covered[:2]) / pixels.shape[1::-1]
+    polygons = [((outline - covered[:2]) // step).astype(np.int32) for outline in outlines]
+    return cv2.fillPoly(np.zeros(pixels.shape[:2], np.uint8), polygons, (1,))
+
+
+def leaf_from_mask(mask: np.ndarray, covered: Box, size: tuple[int, int]) -> Leaf | None:
+    """The leaf in an `[h, w]` uint8 mask that shows the box `covered` of a picture of that `size`.
+
+    Parts that have come apart, as leaflets on a faint rachis do, are joined by lines, which are drawn into the mask.
+    """
+    parts = _parts(mask)
+    if not parts or len(parts[0][0]) <= LEAST_EDGE:
+        return None
+    largest = _area(parts[0][0])
+    if len(kept := [outer for outer, _ in parts if _area(outer) > LEAST_PART * largest]) > 1:
+        _join(kept, mask)
+        parts = _parts(mask)
+    outer, holes = parts[0]
+    step = np.subtract(covered[2:], covered[:2]) / mask.shape[::-1]
     outline, *gaps = (
-        (_edge(contour[:, 0]) * step + corner).clip(0, picture.size).astype(np.float32)
-        for contour in (contours[outer], *holes)
+        (_edge(contour) * step + covered[:2]).clip(0, size).astype(np.float32) for contour in (outer, *holes)
     )
     return Leaf(outline, tuple(gaps))
+
+
+def _area(contour: np.ndarray) -> float:
+    return cv2.contourArea(contour) + len(contour) / 2
+
+
+def _parts(mask: np.ndarray) -> list[tuple[np.ndarray, list[np.ndarray]]]:
+    """The `[n, 2]` outer contour and the holes of each connected part, largest first."""
+    contours, tree = cv2.findContours(mask, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
+    parents = tree[0, :, 3].tolist() if contours else []
+    holes: dict[int, list[np.ndarray]] = {number: [] for number, parent in enumerate(parents) if parent < 0}
+    for contour, parent in zip(contours, parents, strict=True):
+        if parent >= 0 and len(contour) > LEAST_EDGE:
+            holes[parent].append(contour[:, 0])
+    return sorted(((contours[number][:, 0], holes[number]) for number in holes), key=lambda part: -_area(part[0]))
+
+
+def _join(contours: list[np.ndarray], mask: np.ndarray) -> None:
+    """Draw the shortest lines that make the parts one, by Prim's algorithm on a few hundred points of each."""
+    stride = 1 + sum(map(len, contours)) // 1500
+    points = np.concatenate([contour[::stride] for contour in contours]) @ (1, 1j)
+    owners = np.concatenate([np.full(len(contour[::stride]), number) for number, contour in enumerate(contours)])
+    distances, nearest = np.full(len(points), np.inf), points.copy()
+    joined, is_waiting = points[owners == 0], owners != 0
+    while len(waiting := np.flatnonzero(is_waiting)):
+        closest = joined[np.abs(points[waiting, None] - joined).argmin(axis=1)]
+        gaps = np.abs(points[waiting] - closest)
+        is_closer = gaps < distances[waiting]
+        distances[waiting[is_closer]], nearest[waiting[is_closer]] = gaps[is_closer], closest[is_closer]
+        chosen = waiting[distances[waiting].argmin()]
+        is_waiting &= owners != owners[chosen]
+        if distances[chosen] ** 2 <= MOST_GAP**2 * _area(contours[owners[chosen]]):
+            start, end = ((int(point.real), int(point.imag)) for point in (points[chosen], nearest[chosen]))
+            cv2.line(mask, start, end, (1,))
+            joined = points[owners == owners[chosen]]
 
 
 def _edge(contour: np.ndarray) -> np.ndarray:
@@ -58,33 +113,3 @@ def _edge(contour: np.ndarray) -> np.ndarray:
     points = points[1:-1] + 0.5j * along * np.maximum(np.abs(along.real), np.abs(along.imag))
     smooth = (points[:-2] + 2 * points[1:-1] + points[2:]) / 4
     return np.stack([smooth.real, smooth.imag], axis=1)
-
-
-def _finer(
-    piece: Piece, picture: Picture, corner: np.ndarray, step: float
-) -> tuple[np.ndarray, np.ndarray, float] | None:
-    """The piece's mask from finer pixels, with its corner and step. Only the band along its edge may change."""
-    height, width = piece.mask.shape
-    (left, top), (right, bottom) = corner - 3 * step, corner + step * np.array([width + 3, height + 3])
-    scale = max(2, math.ceil(LEAST_SIDE / max(height, width))) / step
-    rgb, covered = picture.region(scale, (left, top, right, bottom))
-    fine_step = (covered[2] - covered[0]) / rgb.shape[1]
-    zoom = step / fine_step
-    shift = (corner - covered[:2]) / fine_step + (zoom - 1) / 2
-    placing = np.array([[zoom, 0, shift[0]], [0, zoom, shift[1]]])
-    coarse = (cv2.warpAffine(piece.mask * np.uint8(255), placing, rgb.shape[1::-1]) > 127).view(np.uint8)
-    band = np.ones((2 * math.ceil(1.5 * zoom) + 1,) * 2, np.uint8)
-    distance, tint = contrast_with(cv2.cvtColor(rgb, cv2.COLOR_RGB2YCrCb), piece.ground[None, None])
-    fine = without_shadows(
-        distance * cv2.dilate(coarse, band), tint, max(14, 0.25 * piece.contrast), SHADE * piece.ground[0], 20
-    )
-    parts = components(fine | cv2.erode(coarse, band), 20)
-    if not parts:
-        return None
-    (rows, columns), mask = parts[0]
-    # A stalk that only just showed may have broken.
-    if len(parts) > 1 and cv2.countNonZero(parts[1][1]) > 0.02 * cv2.countNonZero(mask):
-        return None
-    if cv2.countNonZero(mask) < 0.5 * cv2.countNonZero(coarse):
-        return None
-    return mask, covered[:2] + fine_step * np.array([columns.start, rows.start]), fine_step

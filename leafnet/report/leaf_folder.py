@@ -1,5 +1,6 @@
 """The folder that `leafnet leaves` writes: a crop of each leaf, their measurements, and a page of outlines."""
 
+import json
 import math
 import os
 import re
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from leafnet.data.readers.crops import OWN_COLUMNS, PAGE, TABLE
+from leafnet.data.readers.crops import COCO, OWN_COLUMNS, PAGE, TABLE
 from leafnet.data.readers.folders import is_clutter
 from leafnet.data.readers.naming import PLANT_HEADERS
 from leafnet.data.readers.photo_table import find_table
@@ -20,7 +21,9 @@ from leafnet.images import UnreadableImage, in_parallel, usable_cores
 from leafnet.inference.inputs import Inputs, Picture, expand
 from leafnet.inference.outputs import carried_names
 from leafnet.inference.references import to_jpeg
-from leafnet.leaves.finder import Sheet, find_leaves
+from leafnet.leaves import coco
+from leafnet.leaves.blade import find_blade
+from leafnet.leaves.finder import Leaf, Sheet, find_leaves
 from leafnet.leaves.measures import crop_box, crop_leaf, measure_leaf
 from leafnet.overwrite import check_overwrite
 from leafnet.progress import progress
@@ -29,8 +32,9 @@ from leafnet.tables import column_key, write_csv
 
 LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".heic", ".heif", ".avif")
 MOST_WORKERS = 4  # Each may hold a scan of a gigabyte.
-KEPT_WHOLE = "there is no plain ground, so the photo was kept whole"
+KEPT_WHOLE = "no leaf stands out from the rest of the photo, so it was kept whole"
 OUTLINE_COLOURS = ((255, 0, 200), (0, 140, 255), (255, 90, 0))
+LEFT_OUT_COLOUR = (255, 0, 0)
 
 
 @dataclass
@@ -44,6 +48,8 @@ class CroppedSheet:
         notes: What is wrong with it, in plain words.
         error: Why it could not be read.
         preview: A JPEG of it with the outlines drawn.
+        size: Its width and height, upright.
+        annotations: Its leaves' outlines, as COCO has them.
     """
 
     source: str
@@ -52,6 +58,8 @@ class CroppedSheet:
     notes: list[str] = field(default_factory=list)
     error: str = ""
     preview: bytes | None = field(default=None, repr=False)
+    size: tuple[int, int] = (0, 0)
+    annotations: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
 
 @dataclass
@@ -97,7 +105,7 @@ def crop_leaves(
 
     Args:
         inputs: Images, folders or tables. Class folders and a table's columns carry over.
-        output: A new or empty folder, for the crops, leaves.csv and leaves.html.
+        output: A new or empty folder, for the crops, leaves.csv, leaves.json and leaves.html.
         px_per_cm: The scale. By default it is a table's column of that name, or else a scanner's own resolution.
         path_column: A table's column of image paths.
         encoding: A table's text encoding.
@@ -121,6 +129,8 @@ def crop_leaves(
         done = in_parallel(lambda job: _crop_sheet(job, draft, side), jobs, min(usable_cores(), MOST_WORKERS))
         result = LeafFolder(folder, list(progress(done, "Finding leaves", len(jobs))), warnings)
         _write_tables(result, jobs, draft)
+        photos = [(sheet.source, sheet.size, sheet.annotations) for sheet in result.sheets if not sheet.error]
+        write_text(draft / COCO, json.dumps(coco.document(photos)))
         write_text(draft / PAGE, templates().get_template("leaves.html").render(title="Leaves", folder=result))
     return result
 
@@ -192,10 +202,9 @@ def _crop_sheet(job: _Job, folder: Path, preview_side: int) -> CroppedSheet:
     suffix = ".jpg" if name.lower().endswith(LOSSY_SUFFIXES) else ".png"
     try:
         sheet = find_leaves(job.picture.source)
-        result = CroppedSheet(
-            name, leaves=len(sheet.leaves), notes=sheet.problems, preview=_preview(sheet, preview_side)
-        )
-        if not sheet.is_plain:
+        result = CroppedSheet(name, leaves=len(sheet.leaves), notes=sheet.problems, size=sheet.size)
+        result.preview = _preview(sheet, preview_side)
+        if not sheet.leaves and not sheet.is_plain:
             result.notes = [KEPT_WHOLE, *sheet.problems]
             _save(sheet.pixels(1), folder / (path := f"{job.stem}_whole{suffix}"))
             result.rows.append(dict(zip(OWN_COLUMNS, (path, name, None, 0, 0, *sheet.size), strict=True)))
@@ -203,6 +212,7 @@ def _crop_sheet(job: _Job, folder: Path, preview_side: int) -> CroppedSheet:
             _save(crop_leaf(sheet, leaf), folder / (path := f"{job.stem}_{number}{suffix}"))
             row = dict(zip(OWN_COLUMNS, (path, name, number, *crop_box(sheet, leaf)), strict=True))
             result.rows.append(row | measure_leaf(sheet, leaf, job.px_per_cm))
+            result.annotations.append(coco.annotation(leaf) | {"crop": path})
     except UnreadableImage as error:
         return CroppedSheet(name, error=str(error))
     return result
@@ -220,14 +230,20 @@ def _preview(sheet: Sheet, side: int) -> bytes:
     scale = side / max(sheet.size)
     size = [max(1, round(length * scale)) for length in sheet.size]
     pixels = cv2.resize(sheet.pixels(scale), size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+
+    def draw(lines: list[np.ndarray], label: str, colour: tuple[int, int, int]) -> None:
+        fine = [np.round((line * scale - 0.5) * 8).astype(np.int32) for line in lines]
+        cv2.polylines(pixels, fine, True, colour, thickness=1 + (side > 500), lineType=cv2.LINE_AA, shift=3)
+        left, top = np.rint(lines[0].min(axis=0) * scale).astype(int).tolist()
+        cv2.putText(pixels, label, (left, max(14, top)), cv2.FONT_HERSHEY_SIMPLEX, 0.55, colour, 2, cv2.LINE_AA)
+
+    for leaf, _ in sheet.left_out:
+        left, top, right, bottom = leaf.box
+        room = 3 / scale
+        draw([Leaf.from_box((left - room, top - room, right + room, bottom + room)).outline], "?", LEFT_OUT_COLOUR)
     for number, leaf in enumerate(sheet.leaves, 1):
-        colour = OUTLINE_COLOURS[number % len(OUTLINE_COLOURS)]
-        lines = [np.round((line * scale - 0.5) * 8).astype(np.int32) for line in (leaf.outline, *leaf.holes)]
-        cv2.polylines(
-            pixels, lines, isClosed=True, color=colour, thickness=1 + (side > 500), lineType=cv2.LINE_AA, shift=3
-        )
-        place = round(leaf.box[0] * scale), max(14, round(leaf.box[1] * scale))
-        cv2.putText(pixels, str(number), place, cv2.FONT_HERSHEY_SIMPLEX, 0.55, colour, 2, cv2.LINE_AA)
+        lines = [leaf.outline, *leaf.holes, find_blade(leaf.outline).outline]
+        draw(lines, str(number), OUTLINE_COLOURS[number % len(OUTLINE_COLOURS)])
     return to_jpeg(pixels)
 
 

@@ -1,6 +1,7 @@
 """Record what this version writes, for test_released.py. Run it once for each new format."""
 
 import contextlib
+import hashlib
 import json
 import shutil
 import tarfile
@@ -8,9 +9,10 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
-from leafnet import Backbone, Identifier, draw_leaves
+from leafnet import Backbone, Identifier, draw_leaves, find_leaves
 from leafnet.cli.main import main
 from leafnet.migrations import FORMAT
 
@@ -31,6 +33,16 @@ def sparse_weights(backbone, file=None):
             weight.data = torch.where(torch.rand(weight.shape) < 0.04, torch.randint(2, weight.shape) / 2 - 0.25, 0)
 
 
+def record_outlines(file):
+    """What this version's finder makes of each image, by its pixels, so that a later finder can be told the same."""
+    found = {}
+    for sheet in map(find_leaves, sorted(Path("leaves").rglob("*.png"))):
+        key = hashlib.sha256(sheet.pixels(1)).hexdigest()[:16]
+        found[key] = [*sheet.ground, sheet.is_plain, len(sheet.leaves)]
+        found |= {f"{key}-{number}": leaf.outline for number, leaf in enumerate(sheet.leaves)}
+    np.savez_compressed(file, **found)
+
+
 def record(archive):
     for folder in sorted((draw_leaves("drawn", size=32) / "images").iterdir())[::4]:
         shutil.copytree(folder, Path("leaves", folder.name))
@@ -41,6 +53,7 @@ def record(archive):
     Path("answers.json").write_text(json.dumps(answers))
     for file in [*Path().glob("*/config.yaml"), *Path().glob("*/results.json")]:
         file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+    record_outlines(archive.with_name(f"format-{FORMAT}.outlines.npz"))
     with tarfile.open(archive, "x:xz") as packed:
         for name in [*models, "leaves", "answers.json"]:
             packed.add(name, filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname="", deep=False))

@@ -7,7 +7,7 @@ from pathlib import Path
 from leafnet import tables
 from leafnet.errors import LeafnetError
 
-TABLE, PAGE = "leaves.csv", "leaves.html"
+TABLE, COCO, PAGE = "leaves.csv", "leaves.json", "leaves.html"
 OWN_COLUMNS = ("path", "source", "leaf", "left", "top", "right", "bottom")
 
 

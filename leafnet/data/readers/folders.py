@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from leafnet.data.index import SPLIT_NAMES, Index, Record
-from leafnet.data.readers.crops import PAGE, TABLE, Crops
+from leafnet.data.readers.crops import COCO, PAGE, TABLE, Crops
 from leafnet.data.readers.naming import PLANT_HEADERS, build_index, ranks_among
 from leafnet.errors import LeafnetError, listing
 from leafnet.images import FORMATS, SUFFIXES, holds_image
@@ -81,7 +81,7 @@ def read_folders(
     With `label_pattern`, the levels are that regular expression's groups, searched for in each file's name.
     """
     crops = Crops(root)
-    paths, warnings = find_images(root, (TABLE, PAGE) if crops else ())
+    paths, warnings = find_images(root, (TABLE, COCO, PAGE) if crops else ())
     pattern = _compile(label_pattern, levels) if label_pattern else None
     names = list((pattern and pattern.groupindex) or levels or ["label"])
     keys = [column_key(name) for name in names]

@@ -1,12 +1,15 @@
 """`leafnet leaves`, and reading the folder that it writes."""
 
+import io
+import json
 from collections import Counter
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
-from sheets import draw_sheet
+from sheets import blade, draw_sheet, page_with
 
 from leafnet.cli.main import main
 from leafnet.data.index import Record
@@ -47,6 +50,37 @@ def test_crops_measurements_and_page(capsys):
     page = Path("out/leaves.html").read_text(encoding="utf-8")
     assert page.count("data:image/jpeg") == 2 and "a&amp;amp;photo" in page
     assert "Leaves found: 4, in 2 of 2 photos" in capsys.readouterr().out
+
+
+def test_the_outlines_are_written_as_coco():
+    save("in/scan.png")
+    save("in/empty.png", page_with())
+    rows = crop_leaves("in", "out").rows
+    coco = json.loads(Path("out/leaves.json").read_text())
+    assert [(Path(each["file_name"]).name, each["width"]) for each in coco["images"]] == [
+        ("empty.png", 600),
+        ("scan.png", 500),
+    ]
+    assert [(each["id"], each["image_id"], each["crop"]) for each in coco["annotations"]] == [
+        (1, 2, "scan_1.png"),
+        (2, 2, "scan_2.png"),
+    ]
+    for each, row, box in zip(coco["annotations"], rows, TWO.boxes, strict=True):
+        (polygon,) = each["segmentation"]
+        assert cv2.contourArea(np.reshape(polygon, (-1, 2)).astype(np.float32)) == pytest.approx(
+            row["area_px"], rel=0.02
+        )
+        assert each["bbox"] == pytest.approx([*box[:2], box[2] - box[0], box[3] - box[1]], abs=3)
+
+
+def test_what_is_left_out_is_noted_and_drawn():
+    save("a.png", page_with(blade(300, 170) + 220 + 225j, blade(260, 150) + 650 + 225j))
+    (sheet,) = crop_leaves("a.png", "out").sheets
+    assert "left out" in sheet.rows[0]["photo_note"] and sheet.notes[0][1:] in Path("out/leaves.html").read_text(
+        "utf-8"
+    )
+    red, green, blue = np.asarray(Image.open(io.BytesIO(sheet.preview))).transpose(2, 0, 1)
+    assert np.nonzero((red > 200) & (green < 60) & (blue < 60))[1].mean() > 0.8 * red.shape[1]
 
 
 def test_the_scale_is_the_option_then_the_table_then_the_scanner():

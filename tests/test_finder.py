@@ -1,4 +1,4 @@
-"""Finding and measuring leaves, on drawn sheets whose truth is known."""
+"""Finding leaves, on drawn sheets whose truth is known."""
 
 import subprocess
 import sys
@@ -7,10 +7,25 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
-from sheets import CLUTTER, COLOURS, GROUNDS, SHAPES, as_jpeg, blade, coverage, draw_sheet, lay, overlap
+from sheets import (
+    CLUTTER,
+    COLOURS,
+    GROUNDS,
+    SHAPES,
+    as_jpeg,
+    blade,
+    coverage,
+    draw_sheet,
+    lay,
+    overlap,
+    page_with,
+    soil,
+    stalk,
+)
 
 from leafnet.data.synthetic import draw_leaf
 from leafnet.images import UnreadableImage, in_parallel
+from leafnet.leaves.detection import MOST_LEAVES
 from leafnet.leaves.finder import find_leaves
 from leafnet.leaves.measures import crop_leaf, measure_leaf
 
@@ -18,17 +33,15 @@ THREE = [("ovate", "green"), ("lobed", "green"), ("compound", "green")]
 GREEN = COLOURS["green"]
 
 
+def box_of(points):
+    return points.real.min(), points.imag.min(), points.real.max(), points.imag.max()
+
+
 def assert_found(source, boxes):
-    sheet = find_leaves(source)
+    sheet, boxes = find_leaves(source), list(boxes)
     assert len(sheet.leaves) == len(boxes)
     assert all(overlap(leaf.box, box) > 0.8 for leaf, box in zip(sheet.leaves, boxes, strict=True))
     return sheet
-
-
-def page_with(*polygons, size=(600, 450), ground=235, colour=GREEN):
-    page = np.full((size[1], size[0], 3), ground, np.float32)
-    lay(page, colour, coverage(polygons, size))
-    return page.astype(np.uint8)
 
 
 @pytest.mark.parametrize("ground", GROUNDS)
@@ -55,26 +68,102 @@ def test_things_beside_a_leaf_are_left_out_and_alone_are_an_empty_page(thing):
     assert (empty.is_plain, empty.leaves, empty.problems) == (True, [], ["no leaf was found"])
 
 
-def test_a_round_leaf_alone_is_not_taken_for_a_sticker():
-    assert_found(cv2.circle(page_with(), (300, 225), 60, GREEN, -1), [(240, 165, 361, 286)])
+@pytest.mark.parametrize("colour", [(70, 135, 125), (95, 45, 90), (165, 178, 175)], ids=["blue", "purple", "silver"])
+def test_a_leaf_of_an_unusual_colour_is_found_beside_a_green_one(colour):
+    page = page_with(blade(240, 130) + 150 + 225j).astype(np.float32)
+    lay(page, colour, coverage([blade(240, 130) + 450 + 225j], (600, 450)))
+    assert_found(page.astype(np.uint8), [(30, 160, 270, 290), (330, 160, 570, 290)])
 
 
-def test_a_length_cut_from_a_leaf_counts_and_a_green_square_does_not():
-    page = page_with(blade(900, 200) + 170 + 225j)
-    page[:, :50] = page[:, 290:] = 235
+def test_strips_cut_from_a_cereal_count_and_a_green_square_does_not():
+    page = page_with(*(stalk(x + 60j, x + 390j, 34) for x in (80, 170, 260)))
     page[170:280, 420:530] = GREEN
-    assert_found(page, [(50, 123, 290, 327)])
+    assert_found(page, [(x - 17, 60, x + 17, 390) for x in (80, 170, 260)])
+
+
+def test_leaves_that_touch_are_told_apart():
+    leaves = [blade(300, 130) + 300 + 1j * y for y in (93, 225, 357)]
+    sheet = assert_found(page_with(*leaves), map(box_of, leaves))
+    assert [leaf.area for leaf in sheet.leaves] == pytest.approx([coverage(leaves[:1], (600, 450)).sum()] * 3, rel=0.03)
+
+
+def test_a_leaf_on_soil():
+    page, leaf = soil(), blade(300, 160) * np.exp(0.6j) + 330 + 220j
+    lay(page, GREEN, cover := coverage([leaf], (600, 450)))
+    sheet = assert_found(as_jpeg(page.astype(np.uint8)), [box_of(leaf)])
+    assert not sheet.is_plain and sheet.leaves[0].area == pytest.approx(cover.sum(), rel=0.02)
+
+
+def test_among_foliage_the_leaf_in_focus_is_taken():
+    page, random = soil() / 2, np.random.default_rng(0)
+    for angle in np.linspace(0, 12, 22):
+        other = blade(220, 110) * np.exp(1j * random.uniform(0, 6)) + 300 + 225j + 240 * np.exp(1j * angle)
+        lay(page, np.multiply(GREEN, random.uniform(0.5, 1.3)), coverage([other], (600, 450)))
+    page, leaf = cv2.GaussianBlur(page, (0, 0), 3), blade(330, 190) * np.exp(1j) + 300 + 225j
+    lay(page, (85, 140, 60), coverage([leaf], (600, 450)))
+    assert_found(page.astype(np.uint8), [box_of(leaf)])
+
+
+@pytest.mark.parametrize("fault", ["pale middle", "pale tip", "glare", "hard shadow"])
+def test_marks_are_part_of_the_blade_and_a_shadow_is_not(fault):
+    leaf, size = blade(400, 220) + 300 + 225j, (600, 450)
+    page, cover = page_with(ground=245).astype(np.float32), coverage([leaf], size)
+    if fault == "hard shadow":
+        page *= 1 - 0.45 * coverage([leaf + 14 + 16j], size)[..., None]
+    lay(page, GREEN, cover)
+    spot = coverage([blade(180, 70) + 300 + 225j], size)
+    marks = {"pale middle": spot, "pale tip": cover * (np.arange(600) > 400)}
+    lay(page, (232, 228, 185), marks.get(fault, 0 * spot))
+    lay(page, (240, 243, 245), 0.85 * cv2.GaussianBlur(spot, (0, 0), 14) * (fault == "glare"))
+    (found,) = find_leaves(as_jpeg(page.astype(np.uint8))).leaves
+    assert found.area == pytest.approx(cover.sum(), rel=0.02)
+
+
+def sheet_of_small_leaves(count, columns, pitch, size):
+    page, cell = (
+        page_with(size=size),
+        page_with(blade(0.6 * pitch, 0.3 * pitch) + pitch * (0.5 + 0.5j), size=(pitch,) * 2),
+    )
+    for top, left in (pitch * np.array(divmod(number, columns)) + 40 for number in range(count)):
+        page[top : top + pitch, left : left + pitch] = cell
+    return page, (235 - cell[..., 0]).sum() / (235 - GREEN[0])
+
+
+@pytest.mark.parametrize("count", [1, 41, 520])
+def test_areas_do_not_depend_on_how_many_leaves_there_are(count):
+    page, area = sheet_of_small_leaves(count, 20, 120, (2480, 3508))
+    assert [leaf.area for leaf in find_leaves(page).leaves] == pytest.approx([area] * count, rel=0.03)
+
+
+@pytest.mark.parametrize(("columns", "pitch"), [(30, 80), (48, 50)])
+def test_more_leaves_than_the_limit_are_refused(columns, pitch):
+    page, _ = sheet_of_small_leaves(columns * (3400 // pitch), columns, pitch, (2480, 3508))
+    with pytest.raises(UnreadableImage, match=f"limit of {MOST_LEAVES:,} leaves"):
+        find_leaves(page)
+
+
+def test_a_lone_round_leaf_is_not_an_empty_page():
+    turn = np.linspace(0, 2 * np.pi, 200)
+    egg = (60 * np.sin(turn) * (1 + 0.12 * np.cos(turn)) + 68j * np.cos(turn)) + 500 + 500j
+    assert_found(page_with(egg, size=(1000, 1000), ground=255, colour=0), [box_of(egg)])
+
+
+def test_what_is_left_out_is_named_and_outlined():
+    sheet = assert_found(page_with(blade(300, 170) + 220 + 225j, blade(260, 150) + 650 + 225j), [(70, 140, 370, 310)])
+    ((leaf, reason),) = sheet.left_out
+    assert leaf.box[0] == pytest.approx(520, abs=5) and "edge" in reason
+    assert sheet.problems == [f"something that may be a leaf was left out, since {reason}"]
 
 
 def test_grey_scans_silhouettes_and_line_drawings():
     drawn = draw_sheet("white", THREE, ["ruler", "writing"], width=800)
     assert_found(Image.fromarray(drawn.pixels).convert("L"), drawn.boxes)
     outline = blade(400, 200) + 300 + 225j
-    box = outline.real.min(), outline.imag.min(), outline.real.max(), outline.imag.max()
+    box = box_of(outline)
     assert_found(page_with(outline, ground=0, colour=255), [box])
     points = np.stack([outline.real, outline.imag], 1).astype(np.int32)
     sheet = assert_found(cv2.polylines(page_with(), [points], True, (0, 0, 0), 2), [box])
-    assert measure_leaf(sheet, sheet.leaves[0])["area_px"] == pytest.approx(cv2.contourArea(points), rel=0.05)
+    assert cv2.contourArea(sheet.leaves[0].outline) == pytest.approx(cv2.contourArea(points), rel=0.05)
 
 
 @pytest.mark.parametrize("size", [64, 224])
@@ -84,12 +173,11 @@ def test_small_pictures(size):
         assert len(find_leaves(draw_leaf(number % 3, number // 3 % 2, number // 6, random, size)).leaves) == 1
 
 
-def test_a_page_on_a_table_is_searched_as_a_ground_of_its_own():
+def test_a_page_on_a_table():
     drawn = draw_sheet("white", THREE, width=600)
     table = np.full((750, 1000, 3), GROUNDS["brown card"], np.uint8)
     table[100:550, 300:900] = drawn.pixels
-    sheet = assert_found(table, np.array(drawn.boxes) + (300, 100) * 2)
-    assert min(sheet.ground) > 220
+    assert_found(table, np.array(drawn.boxes) + (300, 100) * 2)
 
 
 def test_ruled_paper_and_the_shadow_of_a_hand():
@@ -111,8 +199,7 @@ def test_a_leaf_is_parted_from_a_ruler_that_it_touches():
 def test_a_photo_with_no_plain_ground_is_neither_leaves_nor_an_empty_page():
     random = np.random.default_rng(0)
     foliage = cv2.resize(random.uniform(0.2, 1.8, (30, 40, 3)) * GREEN, (600, 450), interpolation=cv2.INTER_CUBIC)
-    close_up = page_with(blade(60, 50) + 200 + 200j, ground=GREEN, colour=COLOURS["dried"])
-    for pixels in (foliage.clip(0, 255).astype(np.uint8), close_up, page_with(ground=GREEN)):
+    for pixels in (foliage.clip(0, 255).astype(np.uint8), page_with(ground=GREEN)):
         sheet = find_leaves(pixels)
         assert (sheet.is_plain, sheet.leaves) == (False, [])
 
@@ -126,28 +213,12 @@ def test_problems_are_named():
         "cut by the edge": [page_with(leaf + 520 + 225j)],
         "too small": [page_with(leaf / 14 + 300 + 225j)],
         "blurred": [cv2.GaussianBlur(whole, (0, 0), 7)],
-        "touch": [page_with(leaf * 0.7j + 225 + 225j, leaf * 0.7j + 380 + 225j)],
     }
     for words, pictures in cases.items():
         for pixels in pictures:
             sheet = find_leaves(pixels)
             assert len(sheet.leaves) == 1
             assert [words in problem for problem in sheet.problems] == ([True] if words else [])
-
-
-def test_measurements_match_geometry_and_leave_out_holes():
-    circle = np.exp(1j * np.linspace(0, 2 * np.pi, 400))
-    ellipse = (200 * circle.real + 80j * circle.imag) * np.exp(0.5j) + 300 + 225j
-    page = page_with(ellipse)
-    cv2.circle(page, (300, 225), 30, (235, 235, 235), -1)
-    sheet = find_leaves(page)
-    found = measure_leaf(sheet, sheet.leaves[0], px_per_cm=40)
-    area = np.pi * (200 * 80 - 30**2)
-    expected = {"area_cm2": area / 1600, "length_cm": 10, "width_cm": 4, "aspect_ratio": 2.5}
-    expected |= {"perimeter_px": np.abs(np.diff(ellipse)).sum(), "solidity": area / (np.pi * 200 * 80)}
-    expected |= dict(zip(("red", "green", "blue"), GREEN, strict=True))
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.02)
-    assert "area_cm2" not in measure_leaf(sheet, sheet.leaves[0])
 
 
 @pytest.mark.parametrize("orientation", [1, 6])
@@ -165,15 +236,6 @@ def test_a_small_leaf_on_a_large_scan_is_traced_and_cropped_at_full_resolution(o
     assert found["area_px"] == pytest.approx(expected["area_px"], rel=0.02)
     assert found["perimeter_px"] == pytest.approx(expected["perimeter_px"], rel=0.06)
     assert crop_leaf(sheet, sheet.leaves[0]).shape[1] > 200
-
-
-def test_a_crop_holds_no_part_of_a_neighbour():
-    slanted = blade(400, 90) * np.exp(0.8j)
-    sheet = find_leaves(page_with(slanted + 230 + 225j, slanted + 390 + 225j))
-    assert len(sheet.leaves) == 2
-    for leaf in sheet.leaves:
-        dark = (crop_leaf(sheet, leaf)[..., 0] < 150).sum()
-        assert dark == pytest.approx(measure_leaf(sheet, leaf)["area_px"], rel=0.03)
 
 
 def test_any_picture_gets_an_answer_and_threads_agree():
