@@ -5,6 +5,7 @@ again. On leafsnap15 each episode takes three leaves a species from one domain, 
 """
 
 import itertools
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -22,7 +23,7 @@ from leafnet.inference.answers import answer
 from leafnet.leaves.finder import find_leaves
 
 SETS = ("passiflora-a", "coca16", "grapevine60", "grapevine60-sheets", "leaves100", "flowers102", "trees103")
-PARTS = ("plants", "camera", "capture", "pasted")
+PARTS = ("plants", "camera", "capture", "pasted", "growing")
 PROBE = "vit_small_patch14_dinov2.lvd142m"
 
 
@@ -153,6 +154,18 @@ def pasted(recipe, options):
             episodes[name].append(answers(recipe, model, recipe.photos(folder), np.setdiff1d(everything, train)))
     for name in folders:
         yield {"the same leaves": name, **summary(episodes[name])}
+
+
+def growing(recipe, options):
+    """amazon5's photos on the plant, with the leaves cut out and whole."""
+    for find in (True, False):
+        data, episodes = Photos(options.data / "amazon5", replace(recipe.preprocessing, find_leaves=find)), []
+        on_plant = np.flatnonzero(data.domains == "plant")
+        for seed in range(3):
+            drawn = np.random.default_rng(seed).permutation(on_plant)
+            train = np.concatenate([drawn[data.labels[drawn] == label][:5] for label in np.unique(data.labels)])
+            episodes.append(run(recipe, data, np.sort(train), np.setdiff1d(on_plant, train)))
+        yield {"on the plant": "cut out" if find else "whole", **summary(episodes)}
 
 
 def main():

@@ -21,6 +21,7 @@ class Finding(NamedTuple):
     leaves: int = 0
     is_empty: bool = False
     problems: tuple[str, ...] = ()
+    is_on_plant: bool = False
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Preprocessing:
             squares=np.stack([cut.pixels for cut in cuts]),
             traits=np.stack([traits_of(cut) for cut in cuts]),
             outlines=[leaf.outline / np.array(sheet.size, np.float32) for leaf in sheet.leaves],
-            finding=Finding(len(cuts), False, tuple(sheet.problems)),
+            finding=Finding(len(cuts), False, tuple(sheet.problems), sheet.is_plant),
         )
 
     def centre(self, stored: np.ndarray) -> np.ndarray:

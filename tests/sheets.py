@@ -90,6 +90,17 @@ def soil(size=(600, 450), seed=0):
     return ((1 + grain[..., None]) * (135, 112, 90)).clip(0, 255).astype(np.float32)
 
 
+def on_plant(seed=0):
+    """A sharp leaf before blurred ones, and its outline."""
+    page, random = soil(seed=seed) / 2, np.random.default_rng(seed)
+    for angle in np.linspace(0, 12, 22):
+        other = blade(220, 110) * np.exp(1j * random.uniform(0, 6)) + 300 + 225j + 240 * np.exp(1j * angle)
+        lay(page, np.multiply(COLOURS["green"], random.uniform(0.5, 1.3)), coverage([other], (600, 450)))
+    page, leaf = cv2.GaussianBlur(page, (0, 0), 3), blade(330, 190) * np.exp(1j) + 300 + 225j
+    lay(page, (85, 140, 60), coverage([leaf], (600, 450)))
+    return page.astype(np.uint8), leaf
+
+
 def draw_clutter(page, kind, x, random):
     """One thing in the strip along the top of the page, starting at `x`; or the ruler or the table along a side."""
     height, width, _ = page.shape

@@ -17,6 +17,7 @@ from sheets import (
     coverage,
     draw_sheet,
     lay,
+    on_plant,
     overlap,
     page_with,
     soil,
@@ -95,13 +96,8 @@ def test_a_leaf_on_soil():
 
 
 def test_among_foliage_the_leaf_in_focus_is_taken():
-    page, random = soil() / 2, np.random.default_rng(0)
-    for angle in np.linspace(0, 12, 22):
-        other = blade(220, 110) * np.exp(1j * random.uniform(0, 6)) + 300 + 225j + 240 * np.exp(1j * angle)
-        lay(page, np.multiply(GREEN, random.uniform(0.5, 1.3)), coverage([other], (600, 450)))
-    page, leaf = cv2.GaussianBlur(page, (0, 0), 3), blade(330, 190) * np.exp(1j) + 300 + 225j
-    lay(page, (85, 140, 60), coverage([leaf], (600, 450)))
-    assert_found(page.astype(np.uint8), [box_of(leaf)])
+    pixels, leaf = on_plant()
+    assert assert_found(pixels, [box_of(leaf)]).is_plant
 
 
 @pytest.mark.parametrize("fault", ["pale middle", "pale tip", "glare", "hard shadow"])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from conftest import TINY, run
 from PIL import Image
+from sheets import on_plant
 
 from leafnet import Identifier, LeafDataModule, Preprocessing, enroll
 from leafnet.data.synthetic import draw_leaf
@@ -119,6 +120,15 @@ def test_one_sheet_a_class_is_calibrated_on_its_leaves_and_called_optimistic():
         save(sheet([kind] * 4), f"own/class {kind}/sheet.png")
     run(QUICK, "--data.root own --run_dir run")
     assert Identifier("run").card.calibration.count == 24 and "optimistic" in Identifier("run").notes[0]
+
+
+def test_a_model_of_leaves_on_the_plant_uses_every_photo_whole():
+    for number in range(4):
+        save(Image.fromarray(on_plant(number)[0]), f"field/{number % 2}/{number}.png")
+    data = LeafDataModule("field", 64, find_leaves=True, test_share=0)
+    assert [finding.leaves for finding in data.store.findings] == [1] * 4
+    data.setup("fit")
+    assert not data.preprocessing.find_leaves
 
 
 def test_named_sittings_are_held_out_whole(sheets):

@@ -131,7 +131,7 @@ class _Entry:
             return None
         with np.load(self.arrays) as arrays:
             traits, signatures = arrays["traits"], arrays.get("signatures")
-        findings = [Finding(leaves, is_empty, tuple(problems)) for leaves, is_empty, problems in found]
+        findings = [Finding(leaves, is_empty, tuple(notes), on_plant) for leaves, is_empty, notes, on_plant in found]
         shape, pixels = (len(traits), preprocessing.stored_size, preprocessing.stored_size, 3), None
         if self.raw.exists() and self.raw.stat().st_size == np.prod(shape):
             pixels = np.memmap(self.raw, np.uint8, "r", shape=shape).view(np.ndarray)

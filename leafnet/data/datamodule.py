@@ -229,7 +229,7 @@ class LeafDataModule(LightningDataModule):
         if leaves := self.summary().get("leaves"):
             lines.append("{found:,} leaves found in {photos:,} photos; {whole:,} photos used whole".format(**leaves))
         elif self._may_find_leaves:
-            lines.append("Every photo is used whole, since no leaf was found in most of the training photos")
+            lines.append("Every photo is used whole, since most of the training photos show no picked leaf")
         return "\n  ".join(lines)
 
     def summary(self) -> dict[str, Any]:
@@ -296,9 +296,10 @@ class LeafDataModule(LightningDataModule):
 
     @cached_property
     def _is_of_leaves(self) -> bool:
-        """Whether leaves are found in at least half of the training photos."""
+        """Whether at least half of the training photos show picked leaves. A living plant is named better whole."""
         self.use_leaves(True)
-        has_leaf = np.array([finding.leaves > 0 for finding in self.store.findings])[self.splits == "train"]
+        is_picked = [finding.leaves > 0 and not finding.is_on_plant for finding in self.store.findings]
+        has_leaf = np.array(is_picked)[self.splits == "train"]
         return 2 * int(has_leaf.sum()) >= len(has_leaf)
 
     def use_leaves(self, find_leaves: bool) -> None:

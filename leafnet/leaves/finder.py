@@ -45,6 +45,7 @@ class Sheet:
     Attributes:
         is_plain: Whether the ground is plain. With no leaves, a plain ground is an empty page, and any other picture
             is best used whole.
+        is_plant: Whether the picture shows a living plant, and not leaves that were picked.
         ground: The median red, green and blue of what is not leaf.
         leaves: In reading order.
         left_out: What may be a leaf but is not among them.
@@ -53,6 +54,7 @@ class Sheet:
 
     picture: Picture
     is_plain: bool
+    is_plant: bool
     ground: tuple[int, int, int]
     leaves: list[Leaf]
     left_out: list[LeftOut]
@@ -114,7 +116,7 @@ def find_leaves(source: ImageSource, most_side: float = np.inf) -> Sheet:
         count = reasons.count(reason)
         things = "something that may be a leaf" if count == 1 else f"each of {count} things that may be leaves"
         problems.append(f"{things} was left out, since {reason}")
-    return Sheet(picture, is_plain, ground, _in_reading_order(leaves), left_out, problems)
+    return Sheet(picture, is_plain, detections.is_plant, ground, _in_reading_order(leaves), left_out, problems)
 
 
 def _reason_to_leave_out(
