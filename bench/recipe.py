@@ -26,7 +26,7 @@ from leafnet.tables import read_csv
 
 
 class Photos:
-    """A collection with its pictures. As in `leafnet fit`, photos that mostly give no leaf are all used whole."""
+    """A collection with its pictures. If most give no leaf, all are used whole. Leaves on the plant are cut out."""
 
     def __init__(self, root, preprocessing, rows=None):
         index = read_collection(root, group_by="photo" if root.name == "grapevine60" else None)

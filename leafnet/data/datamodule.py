@@ -58,7 +58,7 @@ class LeafDataModule(LightningDataModule):
         num_workers: Threads that decode images. By default, one for each core, up to 16.
         label_pattern: A regular expression that finds the class, or each of `levels`, in a file's name.
         find_leaves: Cut out each leaf that is found, and give a photo the pooled answer of its leaves.
-            If most training photos give no leaf, a fit uses every photo whole.
+            If most training photos show no picked leaf, a fit uses every photo whole.
         sitting_by: The column or folder level that names the day, season or camera, so that every score is on a
             sitting that the model has not seen. `collection` makes each of the roots a sitting.
         class_balance: How far training draws rare classes more often: 0 sees each image once an epoch, and 1 draws

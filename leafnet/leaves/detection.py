@@ -49,8 +49,8 @@ def detect(picture: Picture) -> Detections:
     found = _settled(candidates, picture)
     # People seldom photograph a page without a leaf, so there the likeliest thing gets the benefit of the doubt.
     is_guess = is_plain and not any(each.score > LIKELY for each in found)
-    if is_guess:
-        found = _guess(picture, first_side) or _guess(picture, SECOND_OPINION * first_side) or found
+    if is_guess and (guess := _guess(picture, first_side) or _guess(picture, SECOND_OPINION * first_side)):
+        found = guess + [each for each in found if each.share_in(guess[0]) <= 0.5]
     return Detections(found, is_plain, maps.plant > LIKELY, is_guess)
 
 

@@ -25,6 +25,7 @@ GREEN = 1.12  # A ground's green over its red and its blue.
 
 GUESS = "nothing looks much like a leaf, so the likeliest thing was taken"
 UNSURE = "it does not look enough like one"
+FAINT = "it is too small or faint to outline"
 SCRAP = "it is a scrap beside the largest leaf"
 OUTSIDE = "the edge of the photo cuts it, and little of it shows"
 CLOSE_UP = "too little of its outline is in the photo"
@@ -99,8 +100,10 @@ def find_leaves(source: ImageSource, most_side: float = np.inf) -> Sheet:
             continue
         if (leaf := trace(detection, picture, most_side)) is None:
             if detection.score > LIKELY:
-                left_out.append(LeftOut(Leaf.from_box(detection.box), UNSURE))
-        elif reason := _reason_to_leave_out(detection, leaf, leaves, picture.size, detections):
+                left_out.append(LeftOut(Leaf.from_box(detection.box), FAINT))
+            continue
+        larger = [other for other, why in left_out if why == CLOSE_UP] + leaves
+        if reason := _reason_to_leave_out(detection, leaf, larger, picture.size, detections):
             left_out.append(LeftOut(leaf, reason))
         else:
             leaves.append(leaf)
