@@ -19,7 +19,6 @@ from common import fresh, leafnet, measure, parser_for, show
 from PIL import Image
 
 from leafnet.images import Picture
-from leafnet.leaves.blade import find_blade
 from leafnet.leaves.finder import find_leaves
 from leafnet.leaves.measures import measure_leaf
 from leafnet.leaves.outlines import outline_mask
@@ -78,7 +77,7 @@ def masks(data):
     for row in unseen(data, "silva20"):
         if row["blade_mask"]:
             truth = read_mask(data / "silva20" / row["blade_mask"])
-            blades = [find_blade(leaf.outline) for leaf in find_leaves(data / "silva20" / row["path"]).leaves]
+            blades = [leaf.blade for leaf in find_leaves(data / "silva20" / row["path"]).leaves]
             scores.append(iou([[blade.outline] for blade in blades], truth))
             longest, shortest = diameters(truth)
             if longest > CLEARLY_LONG * shortest:

@@ -74,7 +74,7 @@ def discriminant(samples: np.ndarray, leaf: np.ndarray, ground: np.ndarray) -> n
 
 
 def _sum(values: np.ndarray) -> np.ndarray:
-    """Over three channels, ten times as fast as numpy does it."""
+    """Over three channels, which numpy does slowly."""
     return cv2.transform(values, np.ones((1, 3)))
 
 

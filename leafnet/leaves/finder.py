@@ -1,5 +1,6 @@
 """Find the leaves in a photo: on paper, on soil or on the plant."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -114,9 +115,7 @@ def find_leaves(source: ImageSource, most_side: float = np.inf) -> Sheet:
     problems = leaf_problems(picture, leaves) if leaves else whole_photo_problems(picture, is_empty)
     if leaves and detections.is_guess:
         problems.append(GUESS)
-    reasons = [reason for _, reason in left_out]
-    for reason in dict.fromkeys(reasons):
-        count = reasons.count(reason)
+    for reason, count in Counter(reason for _, reason in left_out).items():
         things = "something that may be a leaf" if count == 1 else f"each of {count} things that may be leaves"
         problems.append(f"{things} was left out, since {reason}")
     return Sheet(picture, is_plain, detections.is_plant, ground, _in_reading_order(leaves), left_out, problems)

@@ -5,7 +5,6 @@ import math
 import cv2
 import numpy as np
 
-from leafnet.leaves.blade import find_blade
 from leafnet.leaves.finder import Sheet
 from leafnet.leaves.instances import overlap
 from leafnet.leaves.outlines import Leaf, outline_mask
@@ -29,14 +28,13 @@ def measure_leaf(sheet: Sheet, leaf: Leaf, px_per_cm: float | None = None) -> di
         sheet = find_leaves("scan.jpg")
         measure_leaf(sheet, sheet.leaves[0], px_per_cm=118.1)["blade_area_cm2"]
     """
-    unit = np.array([1, sheet.picture.pixel_aspect], np.float32)
-    outline = leaf.outline * unit
-    hull, blade = cv2.convexHull(outline)[:, 0], find_blade(outline)
-    holes = [(hole * unit, cv2.contourArea(hole * unit)) for hole in leaf.holes]
+    square = leaf.stretched(sheet.picture.pixel_aspect)
+    hull, blade = cv2.convexHull(square.outline)[:, 0], square.blade
+    holes = [(hole, cv2.contourArea(hole)) for hole in square.holes]
     hole_area = sum(size for _, size in holes)
     in_blade = sum(size for hole, size in holes if cv2.pointPolygonTest(blade.outline, hole[0], False) >= 0)
-    area = max(cv2.contourArea(outline) - hole_area, 1)
-    perimeter = max(cv2.arcLength(outline, closed=True), 1)
+    area = max(square.area, 1)
+    perimeter = max(cv2.arcLength(square.outline, closed=True), 1)
     turns = np.radians(np.arange(0, 180, 0.25))
     calipers = np.ptp(hull @ np.stack([np.cos(turns), np.sin(turns)]), axis=0)
     sizes = {

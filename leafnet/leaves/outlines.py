@@ -1,11 +1,13 @@
 """A leaf's outlines, and how they are read from a mask."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
 
 from leafnet.images import Box
+from leafnet.leaves.blade import Blade, find_blade
 
 LEAST_EDGE = 12  # In pixels. A leaf or a hole with a shorter outline is noise.
 LEAST_PART = 0.002  # A part that is smaller, beside the largest, is a speck.
@@ -29,7 +31,7 @@ class Leaf:
         left, top, right, bottom = box
         return cls(np.array([[left, top], [right, top], [right, bottom], [left, bottom]], np.float32))
 
-    @property
+    @cached_property
     def box(self) -> Box:
         """`(left, top, right, bottom)`."""
         (left, top), (right, bottom) = self.outline.min(axis=0).tolist(), self.outline.max(axis=0).tolist()
@@ -39,6 +41,17 @@ class Leaf:
     def area(self) -> float:
         """Without the holes."""
         return cv2.contourArea(self.outline) - sum(cv2.contourArea(hole) for hole in self.holes)
+
+    @cached_property
+    def blade(self) -> Blade:
+        return find_blade(self.outline)
+
+    def stretched(self, factor: float) -> "Leaf":
+        """With its y multiplied by `factor`."""
+        if factor == 1:
+            return self
+        unit = np.array([1, factor], np.float32)
+        return Leaf(self.outline * unit, tuple(hole * unit for hole in self.holes))
 
 
 def outline_mask(outlines: list[np.ndarray], pixels: np.ndarray, covered: Box) -> np.ndarray:

@@ -22,7 +22,6 @@ from leafnet.inference.inputs import Inputs, Picture, expand
 from leafnet.inference.outputs import carried_names
 from leafnet.inference.references import to_jpeg
 from leafnet.leaves import coco
-from leafnet.leaves.blade import find_blade
 from leafnet.leaves.finder import Leaf, Sheet, find_leaves
 from leafnet.leaves.measures import crop_box, crop_leaf, measure_leaf
 from leafnet.overwrite import check_overwrite
@@ -242,7 +241,7 @@ def _preview(sheet: Sheet, side: int) -> bytes:
         room = 3 / scale
         draw([Leaf.from_box((left - room, top - room, right + room, bottom + room)).outline], "?", LEFT_OUT_COLOUR)
     for number, leaf in enumerate(sheet.leaves, 1):
-        lines = [leaf.outline, *leaf.holes, find_blade(leaf.outline).outline]
+        lines = [leaf.outline, *leaf.holes, leaf.blade.outline]
         draw(lines, str(number), OUTLINE_COLOURS[number % len(OUTLINE_COLOURS)])
     return to_jpeg(pixels)
 
