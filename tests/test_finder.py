@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -26,7 +27,8 @@ from sheets import (
 
 from leafnet.data.synthetic import draw_leaf
 from leafnet.images import UnreadableImage, in_parallel
-from leafnet.leaves.detection import MOST_LEAVES
+from leafnet.leaves import finder
+from leafnet.leaves.detection import MOST_LEAVES, Detections
 from leafnet.leaves.finder import find_leaves
 from leafnet.leaves.measures import crop_leaf, measure_leaf
 
@@ -253,3 +255,13 @@ def test_any_picture_gets_an_answer_and_threads_agree():
 def test_the_command_needs_no_torch():
     code = "import sys, leafnet.report.leaf_folder; assert not {'torch', 'scipy', 'skimage'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_scrap_is_judged_beside_the_largest_leaf_and_not_one_cut_by_the_edge(monkeypatch):
+    boxes = [(50, 20, 450, 420), (560, 100, 600, 160), (500, 300, 515, 315)]
+    found = [SimpleNamespace(score=0.99, box=box) for box in boxes]
+    monkeypatch.setattr(finder, "detect", lambda picture: Detections(found, False, False, False))
+    monkeypatch.setattr(finder, "trace", lambda detection, *_: finder.Leaf.from_box(detection.box))
+    monkeypatch.setattr(finder, "edge_contact", lambda leaf, size: np.array([0, 0, 60 * (leaf.box[2] == 600), 0]))
+    sheet = find_leaves(soil().astype(np.uint8))
+    assert [reason for _, reason in sheet.left_out] == [finder.CLOSE_UP, finder.SCRAP]

@@ -96,6 +96,7 @@ def find_leaves(source: ImageSource, most_side: float = np.inf) -> Sheet:
     detections = detect(picture)
     leaves: list[Leaf] = []
     left_out: list[LeftOut] = []
+    largest = 0.0  # The area of the largest leaf so far, though it may have been left out as a close-up.
     for detection in detections.found:
         if detection.score < POSSIBLE:
             continue
@@ -103,11 +104,12 @@ def find_leaves(source: ImageSource, most_side: float = np.inf) -> Sheet:
             if detection.score > LIKELY:
                 left_out.append(LeftOut(Leaf.from_box(detection.box), FAINT))
             continue
-        larger = [other for other, why in left_out if why == CLOSE_UP] + leaves
-        if reason := _reason_to_leave_out(detection, leaf, larger, picture.size, detections):
+        if reason := _reason_to_leave_out(detection, leaf, largest, picture.size, detections):
             left_out.append(LeftOut(leaf, reason))
         else:
             leaves.append(leaf)
+        if reason in (None, CLOSE_UP):
+            largest = max(largest, leaf.area, 1)
     ground = red, green, blue = _ground(picture, leaves)
     # A green page with nothing on it may be one leaf that fills the frame.
     is_plain = detections.is_plain and (bool(leaves) or green < GREEN * max(red, blue) + 1)
@@ -122,7 +124,7 @@ def find_leaves(source: ImageSource, most_side: float = np.inf) -> Sheet:
 
 
 def _reason_to_leave_out(
-    detection: Detection, leaf: Leaf, larger: list[Leaf], size: tuple[int, int], detections: Detections
+    detection: Detection, leaf: Leaf, largest: float, size: tuple[int, int], detections: Detections
 ) -> str | None:
     if detection.score < max(LIKELY, LEAST_RELATIVE_SCORE * max(each.score for each in detections.found)):
         return UNSURE
@@ -130,11 +132,11 @@ def _reason_to_leave_out(
         return UNSURE
     if not detections.is_plain and edge_contact(leaf, size).sum() > MOST_EDGE_SHARE * cv2.arcLength(leaf.outline, True):
         return CLOSE_UP
-    if not larger:
+    if not largest:
         return None
     if detections.is_plant:
         return BACKGROUND
-    share = leaf.area / max(larger[0].area, 1)
+    share = leaf.area / largest
     if share < LEAST_SHARE_IF_CUT and edge_contact(leaf, size).any():
         return OUTSIDE
     return SCRAP if share < LEAST_SHARE else None
