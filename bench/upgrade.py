@@ -34,7 +34,7 @@ if __name__ == "__main__":
     parser.add_argument("--sets", nargs="*", default=SETS, choices=SETS)
     options = parser.parse_args()
     work, results = options.work.resolve(), []
-    for name in SETS:
+    for name in options.sets or SETS:
         if not (work / f"released-{name}/results.json").exists():
             write_csv(table := work / f"{name}.csv", list(table_of(options.data / name)))
             command = leafnet("fit --config quick.yaml --data.root", table, "--run_dir", work / f"released-{name}")

@@ -53,8 +53,8 @@ def record(archive):
     Path("answers.json").write_text(json.dumps(answers))
     for file in [*Path().glob("*/config.yaml"), *Path().glob("*/results.json")]:
         file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
-    record_outlines(archive.with_name(f"format-{FORMAT}.outlines.npz"))
     with tarfile.open(archive, "x:xz") as packed:
+        record_outlines(archive.with_name(f"format-{FORMAT}.outlines.npz"))
         for name in [*models, "leaves", "answers.json"]:
             packed.add(name, filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname="", deep=False))
 
