@@ -20,7 +20,7 @@ from leafnet.errors import LeafnetError
 from leafnet.files import as_written
 from leafnet.tables import read_csv
 
-FORMAT = 4
+FORMAT = 5
 CONFIG_HEADER = "# leafnet run, format "
 UNKNOWN = "(not recorded)"
 RULE_BASED_FINDER = 5  # The version of the leaf finder that every model of format 3 was fitted with.
@@ -35,7 +35,7 @@ def check_format(found: object, what: object) -> None:
 def migrate_card(card: dict[str, Any], source: object) -> None:
     """Rewrite a model card's JSON fields in place, one format at a time."""
     check_format(card.get("format"), source)
-    for step in (_card_to_2, _card_to_3, _card_to_4)[card["format"] - 1 :]:
+    for step in (_card_to_2, _card_to_3, _card_to_4, _card_to_5)[card["format"] - 1 :]:
         step(card)
     card["format"] = FORMAT
 
@@ -84,13 +84,19 @@ def _card_to_4(card: dict[str, Any]) -> None:
     card["held_out_hashes"] = dict.fromkeys(card["held_out_hashes"], "")
 
 
+def _card_to_5(card: dict[str, Any]) -> None:
+    """Format 5 only adds fields that have defaults."""
+
+
 def migrate_checkpoint(card: dict[str, Any], settings: dict[str, Any], file: Path) -> HeldOut | None:
     """Rewrite an earlier checkpoint's card and `LeafClassifier` settings in place, and return its held-out scores.
 
-    Earlier formats left some of each to the run folder, which is read if the checkpoint is still in it.
+    Formats 1 to 3 left some of each to the run folder, which is read if the checkpoint is still in it.
     """
     found, run = card["format"], file.resolve().parent.parent
     migrate_card(card, file)
+    if found > 3:
+        return None
     config = run / "config.yaml"
     is_in_run = config.is_file() and config.read_bytes().startswith(CONFIG_HEADER.encode())
     if "criterion" not in settings:
