@@ -99,7 +99,8 @@ def migrate(checkpoint: dict[str, Any], file: Path) -> None:
     card = json.loads(_card_text(checkpoint.get("state_dict", {}), file))
     check_format(card.get("format"), file)
     if card["format"] < FORMAT:
-        set_held_out(checkpoint, migrate_checkpoint(card, checkpoint.setdefault("hyper_parameters", {}), file))
+        settings = checkpoint.setdefault("hyper_parameters", {})
+        set_held_out(checkpoint, migrate_checkpoint(card, settings, held_out_of(checkpoint), file))
         checkpoint["state_dict"][CARD_KEY] = _as_tensor(json.dumps(card).encode())
 
 

@@ -88,15 +88,23 @@ def _card_to_5(card: dict[str, Any]) -> None:
     """Format 5 only adds fields that have defaults."""
 
 
-def migrate_checkpoint(card: dict[str, Any], settings: dict[str, Any], file: Path) -> HeldOut | None:
-    """Rewrite an earlier checkpoint's card and `LeafClassifier` settings in place, and return its held-out scores.
-
-    Formats 1 to 3 left some of each to the run folder, which is read if the checkpoint is still in it.
-    """
-    found, run = card["format"], file.resolve().parent.parent
+def migrate_checkpoint(
+    card: dict[str, Any], settings: dict[str, Any], held_out: HeldOut | None, file: Path
+) -> HeldOut | None:
+    """Rewrite an earlier checkpoint's card and `LeafClassifier` settings in place, and return its held-out scores."""
+    found = card["format"]
     migrate_card(card, file)
-    if found > 3:
-        return None
+    if found <= 3:
+        held_out = _read_run_folder(card, settings, file, found)
+    # Up to format 4, only this caveat says that the backbone had learnt some of the photos, and not which.
+    if held_out and any(text.startswith("The backbone comes from") for text in card["calibration"].get("caveats", [])):
+        return held_out.without_hashes(set(held_out.hashes))
+    return held_out
+
+
+def _read_run_folder(card: dict[str, Any], settings: dict[str, Any], file: Path, found: int) -> HeldOut | None:
+    """Formats 1 to 3 left some of all three to the run folder, which is read if the checkpoint is still in it."""
+    run = file.resolve().parent.parent
     config = run / "config.yaml"
     is_in_run = config.is_file() and config.read_bytes().startswith(CONFIG_HEADER.encode())
     if "criterion" not in settings:

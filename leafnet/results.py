@@ -12,7 +12,10 @@ VERDICTS = ("identified", "uncertain", "unknown")
 
 
 class Scores(TypedDict, total=False):
-    """The finest rank's scores. Each name in `ranks` is a key too, and holds that rank's first five."""
+    """The finest rank's scores. Each name in `ranks` is a key too, and holds that rank's first five.
+
+    Where `count` is 0, because the model knows none of the images' classes, every score is None.
+    """
 
     count: Required[int]
     accuracy: Required[float]
@@ -63,11 +66,13 @@ class Results(TypedDict):
 
 
 def summarise(by_rank: dict[str, dict[str, Any]], **details: Any) -> Scores:
-    """`RankAccuracy`'s scores with their intervals, and any other `details`."""
-    ranks = {
-        rank: scores | {"interval": wilson_interval(scores["accuracy"], scores["count"])}
-        for rank, scores in by_rank.items()
-    }
+    """`RankAccuracy`'s scores with their intervals, and any other `details`. With no image, each score is None."""
+    ranks = {}
+    for rank, scores in by_rank.items():
+        if scores["count"]:
+            ranks[rank] = scores | {"interval": wilson_interval(scores["accuracy"], scores["count"])}
+        else:
+            ranks[rank] = dict.fromkeys([*scores, "interval"]) | {"count": 0}
     return cast(Scores, {**ranks[next(reversed(ranks))], "ranks": list(ranks), **ranks, **details})
 
 
@@ -111,7 +116,7 @@ def verdict_rows(verdicts: Mapping[str, Mapping[str, int]]) -> list[dict[str, st
 def accuracy_rows(scores: Mapping[str, Any]) -> list[dict[str, str]]:
     """One part of results.json as a table, finest rank first. A single rank needs no name."""
     rows = []
-    for rank in reversed(scores["ranks"]):
+    for rank in reversed(scores["ranks"] if scores["count"] else []):
         row = {"rank": rank} if len(scores["ranks"]) > 1 else {}
         row["named rightly"] = f"{scores[rank]['accuracy']:.2%}"
         row["95% interval"] = "{:.1%} to {:.1%}".format(*scores[rank]["interval"])

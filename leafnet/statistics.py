@@ -16,8 +16,6 @@ def wilson_interval(accuracy: float, count: int) -> list[float]:
     >>> [round(end, 3) for end in wilson_interval(0.625, 240)]
     [0.562, 0.684]
     """
-    if not count:
-        return [0.0, 1.0]
     weight = Z_95**2 / count
     centre = (accuracy + weight / 2) / (1 + weight)
     half = Z_95 * math.sqrt(accuracy * (1 - accuracy) / count + weight / (4 * count)) / (1 + weight)

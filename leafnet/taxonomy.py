@@ -25,6 +25,7 @@ PLURALS = {
 }
 # No-break spaces become plain ones; NUL, soft hyphens, zero-width spaces and byte order marks go.
 INVISIBLE = str.maketrans("\xa0\u2007\u202f", "   ", "\0\xad\u200b\u2060\ufeff")
+WHOLE_NUMBER = re.compile(r"(?<![^/])(-?\d+)(?:[.,]0+)?(?![^/])")  # A name, or one of its parts between slashes.
 EPITHET = re.compile(r"(x |\N{MULTIPLICATION SIGN} ?)?[^\W\d_]+(-[^\W\d_]+)?\.?")
 
 
@@ -34,12 +35,12 @@ def clean_name(name: str) -> str:
 
 
 def loose_name(name: str) -> str:
-    """A name without its case and spacing.
+    """A name without its case and spacing, or the decimal zeros that some programs give a whole number.
 
-    >>> loose_name("Pinot_Noir") == loose_name("pinot  noir")
-    True
+    >>> [loose_name(name) for name in ("Pinot_Noir", "17.0", "Gamay/3,00", "1.10", "v1.0")]
+    ['pinot noir', '17', 'gamay/3', '1.10', 'v1.0']
     """
-    return " ".join(name.replace("_", " ").casefold().split())
+    return WHOLE_NUMBER.sub(r"\1", " ".join(name.replace("_", " ").casefold().split()))
 
 
 def binomial(genus: str, species: str) -> str:

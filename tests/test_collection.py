@@ -78,3 +78,15 @@ def test_several_folders_are_fitted_as_one(leaves, capsys):
     assert (scores["count"], scores["left_out"]) == (3, 0)
     with pytest.raises(LeafnetError, match="Give both the same"):
         _ = LeafDataModule("2024", more_roots=[leaves]).index
+
+
+def test_a_plant_is_one_whether_or_not_its_number_was_saved_with_a_decimal_zero(leaves):
+    for year, form, numbers in (("2024", "{}", (0, 1)), ("2025", "{}.0", (2, 3))):
+        rows = [
+            {"path": leaves / f"images/{species}/synthetic_{number}.png", "label": species}
+            | {"plant": form.format(number % 2)}
+            for species in SPECIES
+            for number in numbers
+        ]
+        write_csv(Path(f"{year}.csv"), rows)
+    assert len(set(LeafDataModule("2024.csv", more_roots=["2025.csv"]).index.groups)) == 6

@@ -135,7 +135,10 @@ def test_other_data_is_scored_whole_by_name_and_without_the_trained_images(leave
     run("report mixed")
     shutil.copytree(other / "Nova", "strangers/Nova")
     run("test run strangers --output all-new")
-    assert results("all-new")["test"]["new_classes"]["count"] == 1
+    scores = results("all-new")["test"]
+    assert (scores["new_classes"]["count"], scores["count"], scores["accuracy"], scores["top5"]) == (1, 0, None, None)
+    run("report all-new")
+    assert "0.00%" not in Path("all-new/report.html").read_text()
 
 
 def test_the_stored_split_outlives_additions_and_notices_changes(leaves, refused):

@@ -13,9 +13,10 @@ from lightning.pytorch import Trainer
 from PIL import Image
 
 from leafnet import Identifier, LeafClassifier, LeafDataModule
-from leafnet.checkpoint import CARD_KEY, read_checkpoint, write_checkpoint
+from leafnet.checkpoint import CARD_KEY, load_model, read_checkpoint, write_checkpoint
 from leafnet.data.synthetic import sample_leaves
 from leafnet.leaves.finder import FINDER_VERSION
+from leafnet.migrations import migrate_checkpoint
 from leafnet.tables import read_csv
 
 
@@ -82,3 +83,12 @@ def test_a_format_3_model_finds_leaves_only_if_it_learnt_from_them(quick_run, le
         whole += Identifier(file).predict(photo)
     assert [each.leaves for each in whole] == [0, 0]
     assert whole[0].confidence == pytest.approx(whole[1].confidence, abs=1e-3)
+
+
+@pytest.mark.parametrize(("caveat", "is_usable"), [("The backbone comes from a run on 3", False), ("2 of 5", True)])
+def test_an_earlier_models_scores_check_no_tag_if_its_backbone_learnt_the_photos(quick_run, caveat, is_usable):
+    _, card, held_out = load_model(quick_run / "checkpoints/last.ckpt")
+    fields = json.loads(card.to_json()) | {"format": 4}
+    fields["calibration"]["caveats"] = [caveat]
+    migrated = migrate_checkpoint(fields, {}, held_out, Path("last.ckpt"))
+    assert len(migrated) == len(held_out) and set(migrated.hashes != "") == {is_usable}

@@ -144,6 +144,14 @@ def test_a_plants_number_is_not_taken_for_its_tag():
         read_claims("photos", numbered)
 
 
+@pytest.mark.parametrize("tag", ["99", "Gamay"])
+def test_the_plants_of_a_tag_that_the_model_lacks_are_not_taken_for_tags(tag):
+    draw_leaf(f"photos/{tag}/1/a.png", "Gamay", 0)
+    with pytest.raises(LeafnetError, match=f"could be the folders {tag} or"):
+        read_claims("photos", Taxonomy.flat(map(str, range(1, 21))))
+    assert read_claims("photos", Taxonomy(["series", "clone"], [(tag, "1"), (tag, "2")]))[1] == ["1"]
+
+
 @pytest.mark.parametrize(
     ("tags", "plants", "message"),
     [
@@ -269,6 +277,31 @@ def test_the_only_photo_of_an_enrolled_class_does_not_vouch_for_its_own_label(mo
     enroll(model, "more", "grown")
     (check,) = verify("grown", "more", on_note=lambda note: None)
     assert check.claim_probability is None and "trained on these photos" in check.reason
+
+
+def test_plants_enrolled_into_a_model_of_one_photo_a_class_are_held_out(model):
+    shutil.copytree(model.parent / "photos", "photos", ignore=shutil.ignore_patterns("[1-9].png"))
+    run("fit photos --run_dir run", TINY_FROZEN)
+    for number in range(3):
+        draw_leaf(f"more/Accession 7/{number}.png", "Gamay", 600 + number)
+    draw_leaf("more/Lone/0.png", "Syrah", 610)
+    added = enroll("run", "more", "grown").added
+    assert Identifier("grown").engine.held_out.labels.tolist() == [len(KINDS)] * (added - 1)
+    first = synonyms("grown").pairs[0]
+    assert (first.first, first.second) == ("Gamay", "Accession 7")
+
+
+def test_a_photo_that_the_backbone_learnt_does_not_vouch_for_its_own_label(pel_run, leaves):
+    for species in ("Lobia_dentata", "Palmia_integra"):
+        shutil.copytree(leaves / "images" / species, f"photos/{species}")
+    shutil.copytree(leaves / "images/Ovalia_serrata", "more/Ovalia_serrata")
+    run("fit photos --run_dir run", TINY_FROZEN, "--model.frozen.extra_backbones [] --model.weights", pel_run)
+    enroll("run", "more", "grown")
+    learnt = {row["path"].removeprefix("images/") for row in read_csv(pel_run / "split.csv") if row["split"] == "train"}
+    for folder in ("photos", "more"):
+        checks = verify("grown", folder, on_note=print)
+        unused = {Path(each.name).relative_to(folder).as_posix() for each in checks if each.claim_probability is None}
+        assert unused <= learnt and len(unused) == len(checks) / 2
 
 
 def test_an_export_checks_tags_without_torch_and_shows_its_references(model):

@@ -6,11 +6,11 @@ PRIOR_PLANTS = 8  # A pair's own spread rests on few plants, so that of all pair
 
 
 def separations(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """`[classes, classes]` d' from `[plants, classes]` held-out scores; infinite where a class has no plant.
+    """`[classes, classes]` d' from `[plants, classes]` held-out scores; infinite where neither class has a plant.
 
     For classes a and b, each plant of either has the contrast `x = score[a] - score[b]`, and
     `d' = (mean of x in a - mean of x in b) / standard deviation of x within a class`. As the scores are held out, two
-    names for one variety give about 0, or less.
+    names for one variety give about 0, or less. A class with no held-out plant is taken to mirror the other.
 
     >>> scores, labels = np.array([[5.0, 0], [3, 0], [0, 5], [0, 3]]), np.array([0, 0, 1, 1])
     >>> round(float(separations(scores, labels)[0, 1]), 1)
@@ -23,10 +23,11 @@ def separations(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         own = scores[labels == label]
         contrasts = own[:, [label]] - own
         means[label], squares[label] = contrasts.mean(axis=0), contrasts.var(axis=0) * len(own)
+    means[counts == 0] = means.T[counts == 0]
     freedom = np.maximum(counts - 1, 0).astype(np.float32)
     usual = max(squares.sum() / (freedom.sum() * (size - 1)), 1e-12)
     variance = (squares + squares.T + PRIOR_PLANTS * usual) / (freedom[:, None] + freedom + PRIOR_PLANTS)
-    return np.where(np.outer(counts > 0, counts > 0), (means + means.T) / np.sqrt(variance), np.inf)
+    return np.where(counts[:, None] + counts > 0, (means + means.T) / np.sqrt(variance), np.inf)
 
 
 def shortfalls(fit: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a model made of labelled leaves that it had not seen. Every rate and limit is estimated from these."""
 
 import io
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +16,8 @@ class HeldOut:
     Attributes:
         labels: The class that it was given.
         paths: Its photo's path.
-        hashes: Its photo's content hash, or "" if its score for its own class is assumed, and so cannot check a tag.
+        hashes: Its photo's content hash, or "" if its scores cannot check a tag: that for its own class is assumed, or
+            the backbone has learnt its label.
         groups: Its plant, or "" where the data names none. Each photo then counts as a plant.
     """
 
@@ -38,6 +40,15 @@ class HeldOut:
         """Each plant's pooled evidence, and its label."""
         plants = self.plants
         return self.evidence.pooled(plants), self.labels[np.unique(plants, return_index=True)[1]]
+
+    def without_hashes(self, hashes: Collection[str]) -> "HeldOut":
+        """The same leaves, with these photos' marked as unable to check a tag."""
+        return replace(self, hashes=np.where(np.isin(self.hashes, list(hashes)), "", self.hashes))
+
+    def without_lone_leaves(self, known_classes: int) -> "HeldOut":
+        """Enrolled leaves, less each that is the only one of a new class: it had no prototype to be held out from."""
+        rows = (self.labels < known_classes) | (np.bincount(self.labels)[self.labels] > 1)
+        return HeldOut(self.evidence.take(rows), *(getattr(self, name)[rows] for name in COLUMNS))
 
     def rows_by_hash(self) -> dict[str, list[int]]:
         """Each photo's leaves. Of a file that was listed twice, only the first listing's."""

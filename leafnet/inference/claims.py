@@ -12,7 +12,7 @@ from leafnet.data.readers.table import CLASS_COLUMNS, OTHER_CLASS_COLUMNS
 from leafnet.errors import LeafnetError, listing
 from leafnet.inference.inputs import Picture, PoolBy, list_pictures, pooling_names, table_pictures
 from leafnet.tables import SUFFIXES, column_key
-from leafnet.taxonomy import Taxonomy, binomial, clean_name
+from leafnet.taxonomy import Taxonomy, binomial, clean_name, loose_name
 
 
 def read_claims(
@@ -86,10 +86,15 @@ def _folder_claims(root: Path, pictures: Sequence[Picture], taxonomy: Taxonomy) 
     if not any(matches):
         return list(by_depth[min(len(by_depth) - 1, 1)])
     best = max(range(len(matches)), key=lambda depth: len(matches[depth]))
-    for depth in range(best):
-        if matches[depth] and any(map(str.isdigit, matches[best])):
-            raise LeafnetError(
-                f"In {root}, the tags could be the folders {listing(matches[depth], 3)} or the folders "
-                f"{listing(matches[best], 3)} inside them. List the photos and their tags in a labels.csv."
-            )
+    if any(map(str.isdigit, matches[best])):
+        # These may be the plants of a tag that the model lacks, unless only the root and coarser taxa lie above.
+        coarser = {loose_name(name) for lineage in taxonomy.lineages for name in lineage[:-1]}
+        for depth in range(best):
+            names = {name for name in by_depth[depth] if name and loose_name(name) not in coarser}
+            if matches[depth] or (depth and names):
+                raise LeafnetError(
+                    f"In {root}, the tags could be the folders {listing(sorted(names), 3)} or the folders "
+                    f"{listing(matches[best], 3)} inside them. List the photos and their tags in a labels.csv or, if "
+                    "the inner ones are the tags, give the folder that holds them."
+                )
     return list(by_depth[best])

@@ -101,13 +101,12 @@ def enroll(
     merged = _merge(card.taxonomy, index.subset(rows))
     dataset = LeafDataset(index, store, np.array(rows), find_device())
     added = add_images(network.to(dataset.device), merged, dataset, card.training_views)
+    assert added is not None
+    added = added.without_hashes(recognise(dataset.fingerprints, card.trained_hashes))  # The backbone learnt them.
+    held_out = held_out.extended(added) if held_out else added.without_lone_leaves(len(card.taxonomy))
 
     calibration = replace(card.calibration, caveats=list(dict.fromkeys([*card.calibration.caveats, CAVEAT])))
-    grown = SavedModel(
-        network.cpu(),
-        replace(card, taxonomy=merged, calibration=calibration),
-        held_out.extended(added) if held_out and added else None,
-    )
+    grown = SavedModel(network.cpu(), replace(card, taxonomy=merged, calibration=calibration), held_out)
     grown.card.note_training(dataset.fingerprints)
     grown.card.note_labels(((store.hashes[row], labels[row]) for row in rows), store.fingerprints(marked))
     if target == output:

@@ -53,7 +53,7 @@ class Evaluation:
     held_out: HeldOut | None
 
     def loggable(self, stage: str) -> dict[str, float]:
-        return {f"{stage}/loss": self.loss, **loggable(stage, self.by_rank)}
+        return {f"{stage}/loss": self.loss, **loggable(stage, self.by_rank)} if self.results["count"] else {}
 
 
 class Evaluator:

@@ -72,7 +72,7 @@ def _merge_group_spellings(records: Sequence[Record]) -> tuple[Sequence[Record],
         each._replace(group=groups.get(each.group, each.group), sitting=sittings.get(each.sitting, each.sitting))
         for each in records
     ]
-    return merged, [f"Groups that differ only in case or spacing are taken as one: {pairs}."]
+    return merged, [f"Groups that differ only in case, spacing or a final .0 are taken as one: {pairs}."]
 
 
 def _first_spellings(names: Iterable[str]) -> dict[str, str]:

@@ -91,10 +91,10 @@ class FitFrozen(ModelCallback):
         card.note_labels(zip(loader.dataset.hashes, labels, strict=True), reserved)
 
         held_out, caveats = fitted.held_out, fitted.caveats
-        if seen := len(recognise(data.training_hashes, pl_module.backbone_hashes)):
+        if seen := recognise(data.training_hashes, pl_module.backbone_hashes):
             caveats.append(
-                f"The backbone comes from a run on {seen:,} of these training images, so the cross-validated score "
-                "and the confidences may be optimistic. Give both runs the same --data.val_share."
+                f"The backbone comes from a run on {len(seen):,} of these training images, so the cross-validated "
+                "score and the confidences may be optimistic. Give both runs the same --data.val_share."
             )
         fitted.details["optimistic"] = bool(caveats)
         if data.has_split("val"):
@@ -102,7 +102,8 @@ class FitFrozen(ModelCallback):
             pl_module.record(validation.loggable("val"), monitorable=False)
             if len(validation.held_out or ()) >= MIN_IMAGES and (caveats or len(held_out or ()) < MIN_IMAGES):
                 held_out, caveats = validation.held_out, data.overlap("val")
-        card.calibration, pl_module.held_out = Calibration.fit(held_out, caveats), fitted.held_out
+        card.calibration = Calibration.fit(held_out, caveats)
+        pl_module.held_out = fitted.held_out and fitted.held_out.without_hashes(seen)
         pl_module.cross_validation = _by_photo(card, fitted, loader.dataset, pl_module.rank_rule)
         trainer.should_stop = True
 
