@@ -131,6 +131,7 @@ def plantclef2024(options):
 
 def time_prototypes():
     from leafnet import PrototypeClassifier
+    from leafnet.files import unmap_pages
 
     widths = [192, 384, 384, 384, 768, 768, 768, 133, 102, 123]  # quick.yaml's blocks
     labels, random, started = np.arange(250_000) % 10_000, np.random.default_rng(0), time.perf_counter()
@@ -139,6 +140,7 @@ def time_prototypes():
         features = np.memmap(file, np.float32, "w+", shape=(len(labels), sum(widths)))
     for rows in np.array_split(np.arange(len(labels)), 1000):
         features[rows] = 0.1 * means[labels[rows]] + noise[random.integers(4096, size=(2, len(rows)))].mean(axis=0)
+        unmap_pages(features)  # As `extract_features` does.
     model = PrototypeClassifier(widths).fit(features, labels)
     right = (model.held_out_.logits.argmax(axis=1) == labels[model.held_out_rows_]).mean()
     found = f"{right:.1%} right on {len(model.held_out_rows_)} cross-validated synthetic features"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 import os
 import shutil
 import time
@@ -89,6 +90,18 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
         with suppress(OSError):
             (folder / FOLDER_LOCK).unlink()
+
+
+def unmap_pages(array: Any) -> None:
+    """Take the pages of a `np.memmap`, or of a view of one, out of this process's memory. The file keeps their values.
+
+    Otherwise every page that was touched counts as the process's own, and a cluster may kill it for that.
+    """
+    while hasattr(getattr(array, "base", None), "base"):
+        array = array.base
+    # A copy-on-write mapping would lose its changes.
+    if getattr(array, "mode", "c") != "c" and hasattr(mmap, "MADV_DONTNEED"):
+        array.base.madvise(mmap.MADV_DONTNEED)
 
 
 def as_written(text: str) -> str:

@@ -1,7 +1,9 @@
 """The estimator of whitened prototypes, on arrays."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,3 +79,18 @@ def test_partial_fit_gives_the_class_means_of_all_the_leaves_and_scores_the_new_
     assert model.classes_.tolist() == list("abcd") and np.allclose(model.head_.class_means, means, atol=1e-5)
     assert model.score(features[12:], labels[12:]) > 0.95
     assert (model.classes_[model.held_out_.logits.argmax(axis=1)] == labels[12:]).mean() < 0.7
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.parametrize(("mode", "is_kept"), [("r+", False), ("c", True)])
+def test_features_in_a_file_leave_memory_once_read_and_keep_their_values(mode, is_kept):
+    labels = np.arange(4000) % 4
+    values = (np.random.default_rng(0).normal(size=(4000, 64)) + labels[:, None]).astype(np.float32)
+    np.zeros_like(values).tofile("features.f32")
+    features = np.memmap("features.f32", np.float32, mode, shape=values.shape)
+    features[:] = values
+    model = PrototypeClassifier().fit(features[:, :32], labels)
+    mapping = Path("/proc/self/smaps").read_text().partition(str(Path("features.f32").resolve()))[2]
+    assert (int(re.search(r"Rss: +(\d+)", mapping)[1]) > 0) == is_kept
+    assert np.array_equal(features, values)
+    assert np.array_equal(model.held_out_.logits, PrototypeClassifier().fit(values[:, :32], labels).held_out_.logits)

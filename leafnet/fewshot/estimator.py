@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy, normalize, pad
 from leafnet.data.splits import make_folds
 from leafnet.decision.evidence import Evidence
 from leafnet.fewshot.head import PrototypeHead
+from leafnet.files import unmap_pages
 from leafnet.nn.whitening import ClassSums
 from leafnet.progress import progress
 
@@ -123,7 +124,7 @@ class PrototypeClassifier:
             sums = old_sums.clone()
             counts = old_counts + torch.bincount(torch.from_numpy(targets[rows]), minlength=len(old_counts))
             for part in _chunks(rows):
-                sums.index_add_(0, torch.from_numpy(targets[part]), _tensor(features[part]).mean(dim=1))
+                sums.index_add_(0, torch.from_numpy(targets[part]), _read(features, part).mean(dim=1))
             head.set_classes(sums / counts.clamp(min=1)[:, None], counts)
             return head
 
@@ -167,7 +168,7 @@ class PrototypeClassifier:
         # The defaults (every view, shrinkage 0.1) come first, and give way to a gain of half a standard error.
         for views in progress([min(self.views, options[0])] if self.views else options, "Cross-validating", unit="try"):
             sums = self._class_sums(features, targets, folds, views, noise)
-            sampled = _tensor(features[sample, :views]).mean(dim=1)
+            sampled = _read(features, sample, views).mean(dim=1)
             for shrinkage, cosines in zip(SHRINKAGES, _held_out_cosines(sums, sampled, folds[sample]), strict=True):
                 weights = fit_weights(cosines, truth, self.weight_prior)
                 losses = cross_entropy(cosines @ weights, truth, reduction="none")
@@ -185,11 +186,11 @@ class PrototypeClassifier:
         for fold in np.unique(folds):
             for rows in _chunks(np.flatnonzero(folds == fold)):
                 # The views that an answer does not average are further examples, which teach the whitening about pose.
-                examples = _tensor(features[rows]).unflatten(1, (-1, views)).mean(dim=2)
+                examples = _read(features, rows).unflatten(1, (-1, views)).mean(dim=2)
                 for by_fold, block in zip(sums, examples.split(widths, dim=2), strict=True):
                     by_fold[fold].add(block, torch.from_numpy(targets[rows]))
             if noise:
-                changes = _tensor(noise[1][folds[noise[0]] == fold])
+                changes = torch.as_tensor(noise[1][folds[noise[0]] == fold], dtype=torch.float32)
                 for by_fold, block in zip(sums, changes.split(widths, dim=1), strict=True):
                     by_fold[fold].add_noise(block)
         return sums
@@ -205,7 +206,7 @@ class PrototypeClassifier:
     def _evidence(self, head: PrototypeHead, features: np.ndarray, rows: np.ndarray) -> Evidence:
         parts = []
         for part in _chunks(rows):
-            scores = head.score(_tensor(features[part, : self.views_]).mean(dim=1).to(head.class_means.device))
+            scores = head.score(_read(features, part, self.views_).mean(dim=1).to(head.class_means.device))
             parts.append(Evidence.of(*(scores[name].cpu().numpy() for name in ("logits", "similarity", "distance"))))
         return Evidence.joined(parts)
 
@@ -215,7 +216,7 @@ class PrototypeClassifier:
         """Score `rows` with `heads`, which holds the model that lacks each of their folds."""
         self.held_out_rows_, self.held_out_ = rows, None
         by_fold = [rows[folds[rows] == fold] for fold in np.unique(folds[rows])]
-        if parts := [self._evidence(head, features, own) for own, head in zip(by_fold, heads, strict=True)]:
+        if parts := [self._evidence(next(heads), features, own) for own in by_fold]:
             found = Evidence.joined(parts).take(np.argsort(np.concatenate(by_fold)))
             # A prototype from the share s of its class is noisier, so its scores are worth less: as much as sqrt(s) if
             # noise is all of it. Once they are scaled for that, one temperature serves the folds and the final model.
@@ -223,8 +224,10 @@ class PrototypeClassifier:
             self.held_out_ = found._replace(logits=found.logits * worth)
 
 
-def _tensor(features: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.asarray(features, np.float32))
+def _read(features: np.ndarray, rows: np.ndarray, views: int | None = None) -> Tensor:
+    part = np.asarray(features[rows, :views], np.float32)
+    unmap_pages(features)
+    return torch.from_numpy(part)
 
 
 def _with_views(features: np.ndarray) -> np.ndarray:
@@ -247,9 +250,9 @@ def _outside_shares(targets: np.ndarray, folds: np.ndarray, earlier_counts: np.n
     return 1 - in_fold[targets, folds] / (earlier_counts + in_fold.sum(axis=1))[targets]
 
 
-def _held_out_cosines(sums: list[list[ClassSums]], sample: Tensor, folds: np.ndarray) -> Tensor:
-    """`[shrinkages, sample, classes, blocks]` cosines with the prototypes of the other folds."""
-    cosines = torch.zeros(len(SHRINKAGES), len(sample), len(sums[0][0].counts), len(sums))
+def _held_out_cosines(sums: list[list[ClassSums]], sample: Tensor, folds: np.ndarray) -> list[Tensor]:
+    """For each shrinkage, `[sample, classes, blocks]` cosines with the prototypes of the other folds."""
+    cosines = [torch.zeros(len(sample), len(sums[0][0].counts), len(sums)) for _ in SHRINKAGES]
     for block, features in enumerate(sample.split([len(by_fold[0].products) for by_fold in sums], dim=1)):
         for fold in np.unique(folds):
             rest, rows = _without(sums[block], fold), torch.from_numpy(folds == fold)

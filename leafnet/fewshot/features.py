@@ -12,7 +12,7 @@ from leafnet.distributed import is_distributed, sum_across_processes
 from leafnet.fewshot.cache import FeatureCache
 from leafnet.fewshot.extraction import Extractor
 from leafnet.fewshot.network import PrototypeNetwork
-from leafnet.files import cache_folder
+from leafnet.files import cache_folder, unmap_pages
 from leafnet.nn.augment import relight
 from leafnet.progress import progress
 
@@ -32,9 +32,11 @@ def extract_features(network: PrototypeNetwork, dataset: LeafDataset, views: int
     extract = _extractor(network, dataset)
     for squares, rows in _own_squares(dataset):
         features[rows] = extract(squares.images, squares.traits, views).cpu().numpy()
+        unmap_pages(features)
     if is_distributed():
         for part in torch.from_numpy(features).split(1024):
             sum_across_processes(part)
+            unmap_pages(features)
     return features
 
 
