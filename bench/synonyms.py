@@ -36,7 +36,7 @@ def enrolled(recipe, photos, names):
 
 def synonyms(recipe, photos, options):
     for make in (fitted_together, enrolled):
-        places, is_called, others = [], [], []
+        places, is_called, is_open, others = [], [], [], []
         for seed, name in enumerate(np.unique(photos.names)[:: options.step]):
             own = np.random.default_rng(seed).permutation(np.unique(photos.plants[photos.names == name]))
             names = np.where(np.isin(photos.plants, own[: len(own) // 2]), TWIN, photos.names)
@@ -45,6 +45,9 @@ def synonyms(recipe, photos, options):
             is_same = [pair.finding == "cannot be told apart" for pair in pairs]
             places.append(is_wanted.index(True) if any(is_wanted) else np.inf)
             is_called.append(np.logical_and(is_wanted, is_same).any())
+            is_open.append(
+                np.logical_and(is_wanted, [pair.finding == "too few plants to tell" for pair in pairs]).any()
+            )
             others.append(sum(is_same) - is_called[-1])
         yield {
             "second name": make.__name__.replace("_", " "),
@@ -53,6 +56,7 @@ def synonyms(recipe, photos, options):
             "in the top three": f"{np.mean(np.array(places) < 3):.0%}",
             "cannot be told apart": f"{np.mean(is_called):.0%}",
             "other pairs called so": f"{np.mean(others):.1f}",
+            "too few plants to tell": f"{np.mean(is_open):.0%}",
         }
 
 

@@ -89,7 +89,7 @@ def test_each_plant_gets_a_row_with_its_own_columns_and_the_worst_come_first(mod
 
     cards = lxml.html.parse("checks.html").xpath("//article")
     shown = [cards[0].xpath(f".//img[@alt='A reference leaf of {name}']") for name in ("Pinot noir", "Syrah")]
-    assert len(cards) == 5 and [len(pictures) for pictures in shown] == [3, 3]
+    assert len(cards) == 6 and [len(pictures) for pictures in shown] == [3, 3]
 
 
 def test_five_classes_of_five_photos_decide_four_plants_in_five(model):

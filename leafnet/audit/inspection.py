@@ -107,6 +107,7 @@ class Inspection:
                 "inspection.html",
                 output,
                 title=Path(self.root).name,
+                made_with="leafnet inspect",
                 found=self,
                 picture=lambda path: thumbnail(Path(self.root, path)),
             )

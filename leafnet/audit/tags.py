@@ -15,7 +15,8 @@ from leafnet.inference.inputs import Picture, PoolBy
 from leafnet.inference.outputs import write_table
 from leafnet.inference.references import References
 from leafnet.inference.verify import TagCheck, check_tags
-from leafnet.report.answers import check_output, is_page, write_checks_page
+from leafnet.report.answer_pages import write_checks_page
+from leafnet.report.answers import check_output, is_page
 from leafnet.tables import column_key, columns_of
 from leafnet.taxonomy import loose_name
 
@@ -61,7 +62,7 @@ def verify(
             "Look at a plant before you change its tag."
         )
     if output and is_page(output):
-        write_checks_page(output, Path(photos).name, checks, References.open(model, identifier.engine), notes)
+        write_checks_page(output, model, Path(photos).name, checks, References.open(model, identifier.engine), notes)
     elif output:
         rows = [check.to_row() for check in checks]
         write_table(output, rows, columns_of(rows))

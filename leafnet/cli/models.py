@@ -48,7 +48,8 @@ def predict(arguments: list[str]) -> int:
     from leafnet.inference.identifier import Identifier
     from leafnet.inference.inputs import expand, read_taxa
     from leafnet.inference.references import References
-    from leafnet.report.answers import check_output, is_page, write_answers_page
+    from leafnet.report.answer_pages import write_answers_page
+    from leafnet.report.answers import check_output, is_page
 
     if options.output:
         check_output(options.output, [*options.paths, *(options.only or [])])
@@ -73,7 +74,8 @@ def predict(arguments: list[str]) -> int:
         for line in text_lines(answer.to_brief_row() for _, answer in answered):
             print(line)
     elif is_page(options.output):
-        write_answers_page(options.output, answered, References.open(options.model, identifier.engine), notes)
+        references = References.open(options.model, identifier.engine)
+        write_answers_page(options.output, options.model, answered, references, notes)
     else:
         columns = outputs.answer_columns(taxonomy, options.top_k, any(each.pool for each in pictures), options.per_leaf)
         outputs.write_answers(options.output, pictures, answered, columns)

@@ -55,7 +55,9 @@ def synonyms(arguments: list[str]) -> None:
             check_table_file(file, option=f"--{option}")
     found = synonyms(options.run)
     pairs, plants = [pair.to_row() for pair in found.pairs], [plant.to_row() for plant in found.off_types]
-    _print_some("The closest pairs of classes", pairs, ["first", "second", "finding", "separation", "note"])
+    _print_some(
+        "The closest pairs of classes", pairs, ["first", "second", "finding", "separation", "low", "high", "note"]
+    )
     print(wrapped(SCALE, indent="  "))
     _print_some("Plants that do not fit their class", plants, ["plant", "label", "finding"])
     for note in [*found.notes, CAUTION]:

@@ -3,6 +3,8 @@
 Both come from cross-validation, in which each plant was scored by a model that had not seen it.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,12 +12,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from leafnet.card import ModelCard
-from leafnet.decision.classes import separations, shortfalls
+from leafnet.decision.classes import PRIOR_PLANTS, separations, shortfalls
 from leafnet.decision.held_out import HeldOut
 from leafnet.decision.verdicts import decide
 from leafnet.errors import LeafnetError
 from leafnet.inference.engines import is_exported, model_file
 from leafnet.inference.verify import SEPARATOR
+from leafnet.statistics import Z_95
 
 # Separations, in standard deviations between plants. At 2, one plant in six is nearer the other class's mean.
 SAME, ALIKE = 2.0, 3.0
@@ -23,8 +26,8 @@ LEAST_PAIRS, MOST_PAIRS = 10, 1000
 UNUSUAL = 3.5
 SCALE = (
     "Separation is the distance between two classes, where 1 is the usual variation between plants of one class. "
-    f"Two names for one variety give about 0. Below {SAME:g} the leaves cannot tell them apart, and below {ALIKE:g} "
-    "they are alike."
+    f"Two names for one variety give about 0. A pair cannot be told apart if its whole 95% interval is below {SAME:g}, "
+    f"and is alike if its separation is below {ALIKE:g}."
 )
 CAUTION = (
     "Leaves can suggest that two names are one variety, or that a plant is not true to type. They do not prove it: "
@@ -35,9 +38,14 @@ CAUTION = (
 
 @dataclass
 class Pair:
-    """Two classes. `separation` is the distance between them, in standard deviations between plants of one class."""
+    """Two classes. `separation` is the distance between them, in standard deviations between plants of one class.
+
+    >>> [Pair("a", "b", 1.0, plants, plants).finding for plants in (5, 20)]
+    ['too few plants to tell', 'cannot be told apart']
+    """
 
     COLUMNS: ClassVar = ("first", "second", "finding", "separation", "first_plants", "second_plants", "note")
+    COLUMNS += ("low", "high")
 
     first: str
     second: str
@@ -46,8 +54,26 @@ class Pair:
     second_plants: int
 
     @property
+    def margin(self) -> float:
+        """Half the 95% interval of a standardised difference, by the usual large-sample variance."""
+        freedom = self.first_plants + self.second_plants - 2 + PRIOR_PLANTS
+        return Z_95 * math.sqrt(1 / self.first_plants + 1 / self.second_plants + self.separation**2 / (2 * freedom))
+
+    @property
+    def low(self) -> float:
+        return round(self.separation - self.margin, 2)
+
+    @property
+    def high(self) -> float:
+        return round(self.separation + self.margin, 2)
+
+    @property
     def finding(self) -> str:
-        return "cannot be told apart" if self.separation < SAME else "alike" if self.separation < ALIKE else "distinct"
+        if self.high < SAME:
+            return "cannot be told apart"
+        if self.low <= 0:  # The interval holds both one variety and two that differ.
+            return "too few plants to tell"
+        return "alike" if self.separation < ALIKE else "distinct"
 
     @property
     def note(self) -> str:
@@ -112,7 +138,8 @@ def synonyms(run: str | Path) -> Synonyms:
     return find_synonyms(card_of(checkpoint["state_dict"]), held_out)
 
 
-def find_synonyms(card: ModelCard, held_out: HeldOut) -> Synonyms:
+def find_synonyms(card: ModelCard, held_out: HeldOut, also: Iterable[tuple[str, str]] = ()) -> Synonyms:
+    """The pairs of names in `also` are measured however far apart they are."""
     plants, labels = held_out.by_plant()
     classes, counts = card.taxonomy.classes, np.bincount(labels, minlength=len(card.taxonomy))
     notes = []
@@ -128,9 +155,13 @@ def find_synonyms(card: ModelCard, held_out: HeldOut) -> Synonyms:
         distances = separations(plants.logits, labels)
         first, second = np.nonzero(np.triu(np.isfinite(distances), 1))
         close = int((distances[first, second] < ALIKE).sum())
-        for place in np.argsort(distances[first, second], kind="stable")[: min(max(close, LEAST_PAIRS), MOST_PAIRS)]:
-            a, b = first[place], second[place]
-            pairs.append(Pair(classes[a], classes[b], round(float(distances[a, b]), 2), int(counts[a]), int(counts[b])))
+        closest = np.argsort(distances[first, second], kind="stable")[: min(max(close, LEAST_PAIRS), MOST_PAIRS)]
+        wanted = {(first[place], second[place]) for place in closest}
+        wanted |= {tuple(sorted(card.taxonomy.positions(names))) for names in also}
+        for a, b in sorted(wanted, key=lambda pair: (distances[pair], pair)):
+            if counts[a] and counts[b]:
+                separation = round(float(distances[a, b]), 2)
+                pairs.append(Pair(classes[a], classes[b], separation, int(counts[a]), int(counts[b])))
     else:
         notes.append("No class has two plants, so there is no variation between plants to measure the classes by.")
 

@@ -57,12 +57,7 @@ class TagCheck:
 
     @property
     def columns(self) -> dict[str, str]:
-        """The user's own cells. Where the plant's rows differ, their values are joined."""
-        values = defaultdict(list)
-        for picture, _ in self.photos:
-            for heading, text in picture.cells:
-                values[heading].append(text)
-        return {heading: _joined(texts) for heading, texts in values.items()}
+        return joined_columns(picture for picture, _ in self.photos)
 
     def to_row(self) -> dict[str, Any]:
         """One row of a table: the user's columns, and then the check."""
@@ -79,6 +74,15 @@ class TagCheck:
         if columns.get("claim", "").strip() == self.claim:
             columns.pop("claim", None)
         return {**carried_cells(columns.items(), carried_names(columns, row)), **row}
+
+
+def joined_columns(pictures: Iterable[Picture]) -> dict[str, str]:
+    """The user's own cells of one plant. Where its rows differ, their values are joined."""
+    values = defaultdict(list)
+    for picture in pictures:
+        for heading, text in picture.cells:
+            values[heading].append(text)
+    return {heading: _joined(texts) for heading, texts in values.items()}
 
 
 def _joined(texts: Iterable[str]) -> str:

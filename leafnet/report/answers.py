@@ -1,7 +1,6 @@
 """Answers and tag checks for the eye: each photo with its outlines, beside reference leaves of the candidates."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,15 +12,13 @@ from leafnet import images
 from leafnet.errors import LeafnetError
 from leafnet.inference.answers import MIXED, Answer
 from leafnet.inference.inputs import Picture
-from leafnet.inference.outputs import TABLE_SUFFIXES, carried_cells, carried_names, check_table_file
+from leafnet.inference.outputs import TABLE_SUFFIXES, check_table_file
 from leafnet.inference.references import SIDE, References, to_jpeg
-from leafnet.inference.verify import TagCheck, count_outcomes
+from leafnet.inference.verify import TagCheck
 from leafnet.overwrite import check_overwrite
-from leafnet.report.page import write_page
 
 PHOTO_SIDE = 480
-# A page with more would be slow to open. Its table still has every row.
-MOST_CARDS, MOST_PHOTOS, MOST_LEAVES, MOST_CANDIDATES = 100, 6, 3, 3
+MOST_PHOTOS, MOST_LEAVES, MOST_CANDIDATES = 6, 3, 3
 OUTLINE_POINTS = 200
 
 
@@ -164,58 +161,4 @@ def check_card(check: TagCheck, references: References) -> Card:
         candidates.append(Candidate(check.label, check.confidence, references.of(check.label), "Best match"))
     return Card(
         check.name, check.outcome, headline, check.reason, _notes(check.photos), _photos(check.photos), candidates
-    )
-
-
-def write_answers_page(
-    output: Path, answered: Iterable[tuple[Picture, Answer]], references: References, notes: Sequence[str]
-) -> None:
-    """A table of every answer, and cards of the first plants or photos."""
-    rows, shown = [], dict[object, list[tuple[Picture, Answer]]]()
-    for number, (picture, answer) in enumerate(answered):
-        confidence = answer.to_brief_row()["confidence"]
-        row = {"photo": answer.path, "verdict": answer.verdict, "best name": answer.label or ""}
-        row |= {"confidence": confidence, "note": answer.error or answer.photo_note}
-        rows.append({**row, **carried_cells(picture.cells, carried_names(dict(picture.cells), row))})
-        key = picture.pool.key if picture.pool and answer.leaf is None else number
-        if key in shown or len(shown) < MOST_CARDS:
-            shown.setdefault(key, []).append((picture, answer))
-    cards = [answer_card(_title(*members[0]), members, references) for members in shown.values()]
-    counts = dict(Counter(row["verdict"] for row in rows).most_common())
-    is_cut = sum(map(len, shown.values())) < len(rows)
-    write_page(
-        "answers.html", output, title="Answers", counts=counts, rows=rows, cards=cards, is_cut=is_cut, notes=notes
-    )
-
-
-def _title(picture: Picture, answer: Answer) -> str:
-    if answer.leaf is not None:
-        return f"{picture.name}, leaf {answer.leaf}"
-    return picture.pool.name if picture.pool else picture.name
-
-
-def write_checks_page(
-    output: Path, source: str, checks: Sequence[TagCheck], references: References, notes: Sequence[str]
-) -> None:
-    """Cards of the doubtful plants, the worst first, and a table of every plant."""
-    doubtful = [check for check in checks if check.outcome != "agrees"]
-    rows = []
-    for check in checks:
-        row = {
-            "plant": check.name,
-            "outcome": check.outcome,
-            "on the tag": check.claim,
-            "best match": check.label or "",
-        }
-        own = check.columns
-        rows.append({**row, **carried_cells(own.items(), carried_names(own, row))})
-    write_page(
-        "answers.html",
-        output,
-        title=f"Tag checks of {source}",
-        counts=count_outcomes(checks),
-        rows=rows,
-        cards=[check_card(check, references) for check in doubtful[:MOST_CARDS]],
-        is_cut=len(doubtful) > MOST_CARDS,
-        notes=notes,
     )

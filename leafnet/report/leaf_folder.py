@@ -22,11 +22,11 @@ from leafnet.inference.inputs import Inputs, Picture, expand
 from leafnet.inference.outputs import carried_names
 from leafnet.inference.references import to_jpeg
 from leafnet.leaves import coco
-from leafnet.leaves.finder import Leaf, Sheet, find_leaves
+from leafnet.leaves.finder import FINDER_VERSION, Leaf, Sheet, find_leaves
 from leafnet.leaves.measures import crop_box, crop_leaf, measure_leaf
 from leafnet.overwrite import check_overwrite
 from leafnet.progress import progress
-from leafnet.report.page import templates
+from leafnet.report.page import render
 from leafnet.tables import column_key, write_csv
 
 LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".heic", ".heif", ".avif")
@@ -130,7 +130,7 @@ def crop_leaves(
         _write_tables(result, jobs, draft)
         photos = [(sheet.source, sheet.size, sheet.annotations) for sheet in result.sheets if not sheet.error]
         write_text(draft / COCO, json.dumps(coco.document(photos)))
-        write_text(draft / PAGE, templates().get_template("leaves.html").render(title="Leaves", folder=result))
+        write_text(draft / PAGE, render("leaves.html", "Leaves", f"leaf finder {FINDER_VERSION}", folder=result))
     return result
 
 

@@ -1,11 +1,13 @@
 """Self-contained HTML pages. Nothing here needs torch."""
 
+from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from leafnet.inference.references import model_folder
 from leafnet.overwrite import write_output
 from leafnet.report.pictures import data_url
 from leafnet.tables import columns_of
@@ -38,6 +40,16 @@ def templates() -> jinja2.Environment:
     return pages
 
 
-def write_page(template: str, output: Path, **values: Any) -> Path:
-    write_output(output, templates().get_template(template).render(values))
+def name_of(model: str | Path) -> str:
+    """What a page calls a model: its run folder, or else its file."""
+    return f"the model {model_folder(model).path.resolve().name}"
+
+
+def render(template: str, title: str, made_with: str, **values: Any) -> str:
+    """A page, headed with what it was `made_with` and today's date."""
+    return templates().get_template(template).render(values, title=title, made_with=made_with, day=date.today())
+
+
+def write_page(template: str, output: Path, title: str, made_with: str, **values: Any) -> Path:
+    write_output(output, render(template, title, made_with, **values))
     return output

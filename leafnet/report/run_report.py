@@ -13,7 +13,7 @@ from leafnet.report import charts
 from leafnet.report.answers import ShownPhoto, show_photo
 from leafnet.report.evidence import heat_map
 from leafnet.report.numbers import RunNumbers
-from leafnet.report.page import write_page
+from leafnet.report.page import name_of, write_page
 from leafnet.report.pictures import thumbnail
 from leafnet.report.published import method_of
 from leafnet.results import PARTS, accuracy_rows, cautions, score_notes
@@ -35,6 +35,7 @@ def write_report(folder: RunFolder, output: Path | None = None) -> Path:
         "report.html",
         output or _own_report(folder),
         title=folder.path.resolve().name,
+        made_with=name_of(numbers.model),
         facts=[fact for fact in facts if fact],
         numbers=numbers,
         cautions=list(dict.fromkeys([*cautions(results), *numbers.card.trust_notes()])),
