@@ -86,7 +86,7 @@ def study(name, options):
 
 
 def show_comparison(folders):
-    rows = compare(list(folders.values())).rows
+    rows = compare(folders.values(), ranks=True)
     scores = [{key: value for key, value in row.items() if "." not in key} for row in rows]
     show([row | {"setting": setting} for setting, row in zip(folders, scores, strict=True)])
 

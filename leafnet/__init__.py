@@ -49,6 +49,7 @@ _EXPORTS = {
     "nn.prototypes": ["PrototypeBank"],
     "nn.schedules": ["WarmupCosine"],
     "preprocessing": ["Preprocessing"],
+    "report.compare": ["compare"],
     "report.leaf_folder": ["crop_leaves"],
     "taxonomy": ["Taxonomy"],
     "training.fitting": ["fit_run"],

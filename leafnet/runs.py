@@ -83,6 +83,11 @@ class RunFolder:
         return self.path / "sources.json"
 
     @property
+    def code(self) -> Path:
+        """The digests of the user's own classes, if the fit used any."""
+        return self.path / "code.json"
+
+    @property
     def predictions(self) -> Path:
         return self.path / "predictions.csv"
 
@@ -102,7 +107,7 @@ class RunFolder:
 
     def taken_names(self) -> list[str]:
         files = (self.config, self.checkpoint, self.metrics, self.split, self.predictions, self.cross_validation)
-        return [file.name for file in (*files, self.sources, self.results) if file.exists()]
+        return [file.name for file in (*files, self.sources, self.code, self.results) if file.exists()]
 
     def is_run(self) -> bool:
         return self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER.encode())
@@ -143,8 +148,7 @@ class RunFolder:
         elif self.checkpoint.exists() or self.results.exists():
             then = experiment_settings(self.read_config())
             now = experiment_settings(config)
-            # A setting that came with a later release is no change while it is switched off.
-            changed = [key for key in then | now if then.get(key) != now.get(key) and (key in then or now[key])]
+            changed = changed_settings(then, now)
             if changes := listing((f"{key}: {then.get(key)} then, {now.get(key)} now" for key in changed), 3):
                 raise LeafnetError(f"{self.path} holds a run with another config ({changes}). Use a new --run_dir.")
 
@@ -152,14 +156,23 @@ class RunFolder:
         """Refuse to resume or reprint a run whose starting weights have changed. They may have been deleted."""
         if not (self.checkpoint.exists() and self.sources.exists()):
             return
-        try:
-            stored = json.loads(self.sources.read_bytes())
-        except ValueError as error:
-            raise LeafnetError(f"{self.sources} is damaged. Undo any edit to it, or use a new --run_dir.") from error
+        stored = _read_digests(self.sources)
         if changed := [name for name, digest in hashes.items() if stored.get(name) != digest]:
             raise LeafnetError(
                 f"{self.path} holds an earlier fit, and the weights that it started from have changed "
                 f"({listing(changed)}). To fit from them as they are now, give the same command a new --run_dir."
+            )
+
+    def read_code(self) -> dict[str, str]:
+        return _read_digests(self.code) if self.code.exists() else {}
+
+    def check_same_code(self, digests: Mapping[str, str]) -> None:
+        """Refuse to resume or reprint a run if one of the user's own classes has been edited since."""
+        stored = self.read_code() if self.checkpoint.exists() or self.results.exists() else {}
+        if edited := [name for name, digest in digests.items() if stored.get(name, digest) != digest]:
+            raise LeafnetError(
+                f"{self.path} holds an earlier fit, and the code of {listing(edited)} has changed since. Undo the "
+                "edit, or give the same command a new --run_dir."
             )
 
     def check_same_taxonomy(self, taxonomy: Taxonomy) -> None:
@@ -206,13 +219,13 @@ class RunFolder:
             for folder in (self.path, self.checkpoint.parent):
                 remove_drafts(folder)
             if not self.checkpoint.exists():
-                for file in (self.metrics, self.newer_metrics, self.wandb_id, self.sources):
+                for file in (self.metrics, self.newer_metrics, self.wandb_id, self.sources, self.code):
                     file.unlink(missing_ok=True)
             yield
         finally:
             lock.release()
             if made and not self.checkpoint.exists():
-                for file in (self.path / ".lock", self.config, self.split, self.metrics, self.sources):
+                for file in (self.path / ".lock", self.config, self.split, self.metrics, self.sources, self.code):
                     file.unlink(missing_ok=True)
                 for folder in (self.checkpoint.parent, *made):
                     with suppress(OSError):  # Something else is in it.
@@ -225,6 +238,13 @@ class RunFolder:
         if not self.results.exists():
             raise LeafnetError(f"{self.path} has not finished. Run the same `leafnet fit` command to resume it.")
         return read_results(self.results)
+
+
+def _read_digests(file: Path) -> dict[str, str]:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise LeafnetError(f"{file} is damaged. Undo any edit to it, or use a new --run_dir.") from error
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -245,11 +265,31 @@ INCIDENTAL = (
     *("run_dir", "ckpt_path", "model.compile", "model.cuda_graphs"),
     *("data.cache_gb", "data.num_workers", "data.download"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
-    *("trainer.logger", "trainer.enable_progress_bar"),
+    *("trainer.logger", "trainer.log_every_n_steps", "trainer.default_root_dir"),
+    *("trainer.enable_progress_bar", "trainer.enable_model_summary"),
 )
+# To Lightning, 1 is one batch and 1.0 is every batch, as None is. To Python, the two numbers are equal.
+BATCH_COUNTS = ("trainer.val_check_interval", *(f"trainer.limit_{part}_batches" for part in ("train", "val", "test")))
 
 
 def experiment_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The flat settings that make one experiment differ from another."""
-    below = tuple(f"{name}." for name in INCIDENTAL)
-    return {name: value for name, value in flatten(config).items() if not f"{name}.".startswith(below)}
+    below, settings = tuple(f"{name}." for name in INCIDENTAL), {}
+    for name, value in flatten(config).items():
+        is_new_schedule = name.endswith(".last_epoch") and value == -1  # Only the command line records it.
+        if not (f"{name}.".startswith(below) or is_new_schedule):
+            settings[name] = None if name in BATCH_COUNTS and repr(value) == "1.0" else value
+    return settings
+
+
+def changed_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The names of those that differ. One that a side lacks, as an earlier release may, is no change while it is off.
+
+    >>> changed_settings({"beta": 6, "lr": 0.1}, {"beta": 6.0, "lr": 0.2, "layer_decay": None})
+    ['lr']
+    """
+    return [
+        name
+        for name, value in {**first, **second}.items()
+        if (first[name] != second[name] if name in first and name in second else value)
+    ]

@@ -84,6 +84,13 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def imported_class(path: str) -> type | None:
+    """The class of this name, if its module has been imported already."""
+    module, _, name = path.rpartition(".")
+    found = getattr(sys.modules.get(module), name, None)
+    return found if isinstance(found, type) else None
+
+
 def from_plain(description: Any, base: type) -> partial[Any]:
     """What makes the described subclass of `base`. Raises ValueError if that cannot be done exactly.
 
@@ -91,9 +98,8 @@ def from_plain(description: Any, base: type) -> partial[Any]:
     """
     if description == UNKNOWN:
         raise ValueError("it was not recorded")
-    module, _, name = description["class_path"].rpartition(".")
-    cls = getattr(sys.modules.get(module), name, None)
-    if not (isinstance(cls, type) and issubclass(cls, base)):
+    cls = imported_class(description["class_path"])
+    if not (cls and issubclass(cls, base)):
         raise ValueError(f"{description['class_path']} has not been imported as a {base.__name__}")
     arguments = {}
     for key, value in description.get("init_args", {}).items():

@@ -92,16 +92,6 @@ def paired_test(differences: Sequence[float] | np.ndarray) -> float:
     return float((1 + np.sum(np.abs(totals) >= abs(values.sum()) - 1e-6)) / (1 + len(totals)))
 
 
-def paired_ratio_test(first: np.ndarray, second: np.ndarray) -> float:
-    """The two-sided p-value that two settings have the same ratio of sums, such as distance over mistakes.
-
-    Each argument is `[images, 2]`: an image's numerator and denominator. If both settings have the pooled ratio `r`,
-    then `numerator - r * denominator` has a mean of 0 in each, so its paired differences are tested.
-    """
-    numerator, denominator = (first + second).sum(axis=0)
-    return paired_test((first - second) @ [1, -numerator / denominator])
-
-
 def reliability(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> tuple[list[dict[str, float]], float]:
     """Each occupied bin's count, mean confidence and accuracy; and the expected calibration error."""
     bin_of = np.minimum((confidence * bins).astype(int), bins - 1)

@@ -1,7 +1,5 @@
-"""The report, compare, repeat, inspect and W&B."""
+"""The report, inspect and W&B."""
 
-import csv
-import io
 import json
 import shutil
 import socket
@@ -14,12 +12,10 @@ import timm
 import torch
 from conftest import TINY, TINY_FROZEN, in_new_process, run, words
 from PIL import Image, ImageEnhance
-from scipy.stats import binomtest
 
 from leafnet.audit.doubts import background_accuracy, label_doubts
 from leafnet.checkpoint import build_network
 from leafnet.cli.main import main
-from leafnet.report.compare import compare
 from leafnet.report.evidence import evidence
 from leafnet.statistics import paired_test, reliability
 from leafnet.tables import read_csv, write_csv
@@ -90,30 +86,6 @@ def test_statistics():
     assert reliability(np.array([0.9, 0.9, 0.5, 0.5]), np.array([1, 0, 1, 0]))[1] == pytest.approx(0.2)
 
 
-def test_repeats_resume_and_compare(leaves, quick_run, capfd):
-    command = "repeat --config pel.yaml", TINY, "--trainer.max_epochs 1 --run_dir pel --data.root", leaves
-    run("fit", *command[0].split()[1:], *command[1:], "--run_dir pel/seed0")
-    run(*command, "--seeds 0-1")
-    assert "seed0 has already finished" in capfd.readouterr().out
-    run("compare pel", quick_run, "--format csv")
-    repeated, quick = csv.DictReader(io.StringIO(capfd.readouterr().out))
-    scores = [100 * json.loads(Path(f"pel/seed{seed}/results.json").read_text())["test"]["accuracy"] for seed in (0, 1)]
-    assert (repeated["runs"], repeated["top-1"], repeated["sd"]) == (
-        "2",
-        f"{np.mean(scores):.2f}",
-        f"{np.std(scores, ddof=1):.2f}",
-    )
-    assert (repeated["data.image_size"], quick["data.image_size"]) == ("32", "64") and "seed_everything" not in quick
-
-    run("compare pel/seed0", quick_run, "--format markdown")
-    rights = [
-        np.array([row["label"] == row["truth"] for row in read_csv(f / "predictions.csv")])
-        for f in (Path("pel/seed0"), quick_run)
-    ]
-    mcnemar = binomtest(int((rights[0] & ~rights[1]).sum()), int((rights[0] != rights[1]).sum())).pvalue
-    assert f"| {mcnemar:.3g} |" in capfd.readouterr().out
-
-
 def test_inspect_finds_each_kind_of_fault(leaves, capsys):
     root = Path(shutil.copytree(leaves, "own"))
     rows = read_csv(root / "labels.csv")
@@ -160,13 +132,6 @@ def test_right_labels_are_not_doubted_where_the_classes_are_too_close_to_judge()
     labels = np.arange(200) // 5
     found = label_doubts([0.2 * torch.randn(40, 32)[labels] + torch.randn(200, 32)], labels)
     assert (found.doubt > 0).mean() <= 0.05 and found.sensitivity < 0.5
-
-
-def test_runs_are_compared_though_a_test_photo_is_blank(quick_run):
-    shutil.copytree(quick_run, "blank")
-    first, *others = read_csv(Path("blank/predictions.csv"))
-    write_csv(Path("blank/predictions.csv"), [first | {"label": "", "genus": "", "family": ""}, *others])
-    assert sum(int(row["runs"]) for row in compare([quick_run, "blank"]).rows) == 2
 
 
 def test_a_telling_background_is_told_from_a_plain_one():

@@ -11,7 +11,7 @@ from leafnet.errors import LeafnetError
 COMMANDS = {
     "demo": ("fitting", "demo", "fit synthetic leaves, or a folder of your own, and write a report"),
     "fit": ("fitting", "fit", "make a model from a folder of photos, or train by any recipe"),
-    "repeat": ("repeat", "repeat", "fit over several seeds or splits, then compare them"),
+    "repeat": ("repeat", "repeat", "fit over seeds, splits or a grid of options, then compare them"),
     "validate": ("fitting", "validate", "score a run's validation images"),
     "test": ("fitting", "test", "score a model on its test images, or on other photos"),
     "predict": ("models", "predict", "name the plants in images, folders or tables"),
@@ -23,7 +23,7 @@ COMMANDS = {
     "export": ("models", "export", "write a model as one ONNX file"),
     "inspect": ("reports", "inspect", "look for faults in a data set"),
     "report": ("reports", "report", "write a page about a run, a test or an enrolled model"),
-    "compare": ("reports", "compare", "set runs side by side, with intervals and paired tests"),
+    "compare": ("compare", "compare", "make a table of methods by data sets, with paired intervals"),
     "recipes": ("reports", "recipes", "list the shipped recipes"),
     "cache": ("cache", "cache", "show where the cache is, or empty it"),
 }

@@ -8,6 +8,17 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+LATEX_ESCAPES = str.maketrans(
+    {sign: rf"\{sign}" for sign in "&%$#_{}"}
+    | {sign: f"{{{sign}}}" for sign in "[]*"}  # At the start of a row, they would be arguments of the line break.
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$"}
+)
+
+
+class Bold(str):
+    """A cell that Markdown and LaTeX tables set in bold."""
+
 
 def printable(cell: object) -> str:
     """Text as it is, except that a name cannot send control codes to the terminal."""
@@ -24,8 +35,7 @@ def wrapped(text: str, indent: str = "") -> str:
 
 
 def text_table(rows: Sequence[Mapping[str, Any]], indent: str = "") -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [[printable(name) for name in names], *([printable(row.get(name)) for name in names] for row in rows)]
+    lines = [list(map(printable, line)) for line in _lines(rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -39,11 +49,30 @@ def text_lines(rows: Iterable[Mapping[str, Any]], block: int = 200) -> Iterator[
 
 
 def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
-    def line(cells: Sequence[object]) -> str:
-        return "| " + " | ".join(re.sub(r"([\\|<>*`\[\]])", r"\\\1", printable(cell)) for cell in cells) + " |"
+    def cell(value: object) -> str:
+        text = re.sub(r"([\\|<>*`\[\]])", r"\\\1", printable(value))
+        return f"**{text}**" if isinstance(value, Bold) else text
 
+    head, *body = ("| " + " | ".join(map(cell, line)) + " |" for line in _lines(rows))
+    return "\n".join([head, "|---" * len(_lines(rows)[0]) + "|", *body])
+
+
+def latex_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    """A `tabular` for the booktabs package, with the first column on the left and the others on the right."""
+
+    def cell(value: object) -> str:
+        text = re.sub(r"(?<!\S)-(?=\d)", "$-$", printable(value).translate(LATEX_ESCAPES))
+        return rf"\textbf{{{text}}}" if isinstance(value, Bold) else text
+
+    head, *body = (" & ".join(map(cell, line)) + r" \\" for line in _lines(rows))
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(_lines(rows)[0]) - 1)}}}"
+    return "\n".join([begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])
+
+
+def _lines(rows: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
+    """The heading and each row, as cells."""
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return "\n".join([line(names), "|---" * len(names) + "|", *(line([row.get(n) for n in names]) for row in rows)])
+    return [names, *([row.get(name) for name in names] for row in rows)]
 
 
 def print_results(results: Mapping[str, Any]) -> None:

@@ -1,11 +1,11 @@
-"""`leafnet inspect`, `report`, `synonyms`, `compare` and `recipes`."""
+"""`leafnet inspect`, `report`, `synonyms` and `recipes`."""
 
 import argparse
 import sys
 from pathlib import Path
 from typing import Any
 
-from leafnet.cli.printing import markdown_table, printable, text_table, wrapped
+from leafnet.cli.printing import printable, text_table, wrapped
 from leafnet.errors import LeafnetError
 
 
@@ -73,29 +73,6 @@ def _print_some(title: str, rows: list[dict[str, Any]], columns: list[str], most
     print(f"{title}:", text_table(shown, indent="  ") if shown else "  None were found.", sep="\n")
     if len(rows) > most:
         print(f"  and {len(rows) - most:,} more")
-
-
-def compare(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("leafnet compare", description="Average repeats, and test settings in pairs.")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs; the first is the baseline")
-    parser.add_argument("--format", choices=["text", "markdown", "csv"], default="text")
-    options = parser.parse_intermixed_args(arguments)
-
-    from leafnet.report.compare import compare
-    from leafnet.tables import csv_text
-
-    comparison = compare(options.runs)
-    rows, notes = comparison.rows, [printable(note) for note in comparison.notes]
-    if options.format == "csv":
-        print(csv_text(rows).replace("\r\n", "\n"), end="")
-        print("\n".join(notes), file=sys.stderr)
-    elif options.format == "markdown":
-        print(markdown_table(rows), markdown_table([{"notes": note} for note in notes]), sep="\n\n")
-    else:
-        # A column for each setting: there are many more facts than settings.
-        names = dict.fromkeys(name for row in rows for name in row if name != "setting")
-        print(text_table([{"setting": name} | {row["setting"]: row.get(name) for row in rows} for name in names]))
-        print("", *notes, sep="\n")
 
 
 def inspect(arguments: list[str]) -> int:

@@ -1,200 +1,216 @@
-"""Runs side by side: repeats of one setting are averaged, and settings are tested against each other."""
+"""A study as a table: repeats are averaged, and each method is set against a baseline on the same images."""
 
-import json
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from leafnet.data.readers.folders import subfolders
 from leafnet.errors import LeafnetError, listing
-from leafnet.report.published import method_of, published_figure
-from leafnet.runs import RunFolder, experiment_settings
-from leafnet.saved_card import saved_card
-from leafnet.statistics import accuracy_by_frequency, paired_ratio_test, paired_test, wilson_interval
-from leafnet.tables import read_csv
+from leafnet.migrations import UNKNOWN
+from leafnet.report.outcomes import DISTANCE, SEVERITY, TOP_1, accuracy_interval, paired_difference
+from leafnet.report.published import published_figure
+from leafnet.report.study import (
+    DataSet,
+    ScoredRun,
+    Setting,
+    best_on_validation,
+    differences,
+    find_runs,
+    settings_of,
+    varied_options,
+)
+from leafnet.statistics import paired_test
 
-REPEATED = ("seed_everything", "data.split_seed", "test_curve")
-TOP_1, DISTANCE, SEVERITY = "top-1", "taxonomic distance", "mistake severity"
-
-
-@dataclass
-class ScoredRun:
-    run: RunFolder
-    settings: dict[str, Any]
-    results: dict[str, Any]
-    part: str
-    # For each measure, each image's value, by its content hash and name, so that moved data still pairs.
-    outcomes: dict[str, dict[str, float]]
-    by_frequency: dict[str, dict[str, Any]]
-
-    @classmethod
-    def load(cls, run: RunFolder) -> "ScoredRun":
-        results = run.read_results()
-        part = "test" if "test" in results else "cross_validation"
-        if part not in results:
-            raise LeafnetError(f"{run.path} trained on every image, and has no score to compare.")
-        split = read_csv(run.split) if run.split.exists() else []
-        hashes = {row["path"]: row["hash"] for row in split}
-        rows = read_csv(run.predictions if part == "test" else run.cross_validation)
-        images = [f"{hashes.get(row['path'], '')} {Path(row['path']).name} {row['truth']}" for row in rows]
-        measures = _measures(run, rows, results[part])
-        outcomes = {name: dict(zip(images, values, strict=True)) for name, values in measures.items()}
-        settings = {key: value for key, value in experiment_settings(run.read_config()).items() if key not in REPEATED}
-        return cls(run, settings, results, part, outcomes, accuracy_by_frequency(split, rows))
-
-    @property
-    def scores(self) -> dict[str, Any]:
-        return self.results[self.part]
+Row = dict[str, Any]
+# These count ranks, and lower is better. Every other measure is a percentage.
+IN_RANKS = (DISTANCE, SEVERITY)
 
 
-def _measures(run: RunFolder, rows: list[dict[str, str]], scores: dict[str, Any]) -> dict[str, list[float]]:
-    """Whether each answer is right, at the finest rank and each coarser one, and its taxonomic distance."""
-    measures: dict[str, list[float]] = {TOP_1: [row["label"] == row["truth"] for row in rows]}
-    card = saved_card(run.model) if len(scores["ranks"]) > 1 else None
-    if card is None:
-        return measures
-    distance = 1 - np.array(measures[TOP_1], dtype=float)
-    for depth, rank in enumerate(card.taxonomy.ranks[:-1]):
-        ancestor = {lineage[-1]: lineage[depth] for lineage in card.taxonomy.lineages}
-        measures[rank] = [ancestor.get(row["label"]) == ancestor[row["truth"]] for row in rows]
-        distance += np.logical_not(measures[rank])
-        if scores.get("rank_rule") == "sum":  # The table's column for a rank is the taxon with the greatest sum.
-            measures[rank] = [row.get(rank) == ancestor[row["truth"]] for row in rows]
-    return measures | {DISTANCE: distance.tolist()}
+def compare(
+    runs: Iterable[str | Path] | str | Path,
+    best_on_val: Sequence[str] | str = (),
+    baseline: str | None = None,
+    ranks: bool = False,
+) -> list[Row]:
+    """The rows of `leafnet compare --format csv`: one for each method on each data set, with plain numbers.
+
+    Args:
+        runs: Run folders, or folders with runs at any depth.
+        best_on_val: Options that were tuned. Of the settings that differ only in these, the one with the best mean
+            validation accuracy is kept.
+        baseline: The `method` that the others are set against. By default, that of the first run.
+        ranks: Test each coarser rank, the taxonomic distance and the mistakes' severity too.
+
+    Example:
+        for row in compare(["runs/study"], best_on_val="model.optimizer.lr", baseline="CE"):
+            print(row["data"], row["method"], row["top-1"], row["sd"], row.get("outcome"))
+    """
+    paths = [runs] if isinstance(runs, str | Path) else runs
+    return Comparison.of(paths, [best_on_val] if isinstance(best_on_val, str) else best_on_val, baseline, ranks).rows
+
+
+def column(measure: str, name: str) -> str:
+    """The key of a measure's `sd`, `difference` and so on. Those of top-1 need no prefix."""
+    return name if measure == TOP_1 else f"{measure} {name}"
 
 
 @dataclass
 class Comparison:
-    """`rows` has one entry for each setting, all as text. `notes` say how to read them."""
+    """`compare`'s rows, the `measures` that they test, and `notes` on what lies behind them."""
 
-    rows: list[dict[str, str]]
+    rows: list[Row]
+    measures: list[str]
     notes: list[str]
 
+    @classmethod
+    def of(cls, paths: Iterable[str | Path], tuned: Sequence[str], baseline: str | None, ranks: bool) -> "Comparison":
+        folders = find_runs(paths)
+        if not folders:
+            raise LeafnetError("Name a run, or a folder of runs, to compare.")
+        finished = [folder for folder in folders if folder.results.exists()]
+        choices = best_on_validation(settings_of(map(ScoredRun.load, finished or folders)), tuned)
+        settings = [chosen for chosen, _ in choices]
+        varied, data_names = varied_options(settings), _data_names(settings)
+        names = [_described(setting.method, setting, varied[setting.method]) for setting in settings]
+        measures = [TOP_1]
+        if ranks:
+            measures = list(dict.fromkeys(name for each in settings for run in each.runs for name in run.outcomes))
 
-def find_runs(paths: Sequence[str | Path]) -> list[RunFolder]:
-    """Each path is a run, or a folder of runs."""
-    found = []
-    for path in map(Path, paths):
-        inside = [] if RunFolder(path).is_run() else [RunFolder(f) for f in subfolders(path) if RunFolder(f).is_run()]
-        found += inside or [RunFolder.existing(path)]
-    return list({run.path.resolve(): run for run in found}.values())
+        rows, notes = [], []
+        for (setting, rivals), name, base in zip(choices, names, _baselines(settings, names, baseline), strict=True):
+            row = {"method": name, "data": data_names[setting.data], **_scores(setting)}
+            remarks = [listing((run.folder.path for run in setting.runs), 3), *_choice_notes(setting, rivals, tuned)]
+            if base is not None:
+                row |= {"baseline": names[base], **_against(setting, settings[base], measures)}
+                remarks += _fairness_notes(setting, settings[base], [*tuned, *varied[setting.method]])
+            figure, protocol = published_figure(setting.options, setting.runs[0].results)
+            if protocol:
+                row |= {"published": figure, "protocol": protocol}
+                remarks.append(f"published figure: {protocol}")
+            rows.append(row | {key: setting.options.get(key) for key in (*tuned, *varied[setting.method])})
+            notes += [f"{name} on {row['data']}: {remark}" for remark in (*remarks, *_warnings(setting))]
+        for row in rows:
+            row["best"] = int(row[TOP_1] == max(other[TOP_1] for other in rows if other["data"] == row["data"]))
+        notes += _version_notes(settings)
+        if unfinished := [folder.path for folder in folders if folder not in finished]:
+            notes.append(f"Left out, since they have not finished: {listing(unfinished)}.")
+        return cls(rows, measures, notes)
 
 
-def compare(paths: Sequence[str | Path]) -> Comparison:
-    runs = find_runs(paths)
-    unfinished = [run.path for run in runs if not run.results.exists()]
-    grouped = defaultdict(list)
-    for run in (ScoredRun.load(run) for run in runs if run.results.exists() or len(unfinished) == len(runs)):
-        # The same config on other data, or on half of it, is another setting.
-        stated = {name: value for name, value in run.settings.items() if value}  # Old runs lack options that are off.
-        key = [stated, run.part, run.results["data"].get("as_published"), run.results["data"].get("images")]
-        grouped[json.dumps(key, sort_keys=True)].append(run)
-    groups = list(grouped.values())
-    first = groups[0][0].settings
-    names = dict.fromkeys(name for group in groups for name in group[0].settings)
-    # An option that only one criterion has is not a difference of its own.
-    differing = [n for n in names if len({repr(g[0].settings[n]) for g in groups if n in g[0].settings}) > 1]
-    differing += [n for n in names if n.startswith("model.frozen.") and n not in first and n not in differing]
+def _described(method: str, setting: Setting, options: Iterable[str]) -> str:
+    """Such as `PEL, beta 4`. Only an option's last word is given."""
+    values = []
+    for key in (key for key in options if key in setting.options):
+        value = setting.options[key]
+        word = "code" if key.startswith("code of ") else key.rpartition(".")[2]
+        values.append(f"{word} {str(value).removesuffix('.0') if isinstance(value, float) else value}")
+    return ", ".join(filter(None, [method, *values]))
 
-    rows, notes = [], []
-    for number, group in enumerate(groups, start=1):
-        lead = group[0]
-        figure, protocol = published_figure(lead.settings, lead.results)
-        row = {"setting": str(number), "method": method_of(lead.settings, lead.scores["ranks"]), **_scores(group)}
-        row |= _against(group, groups[0]) if number > 1 else {}
-        row |= {"published": figure, "protocol": protocol} if protocol else {}
-        row |= {name: str(lead.settings.get(name, "")) for name in differing}
-        rows.append(row)
-        notes.append(f"Setting {number}: {listing(run.run.path for run in group)}")
-        notes += [f"Setting {number}: {w}" for w in dict.fromkeys(w for run in group for w in run.results["warnings"])]
-    notes.append(
-        "Figures are percentages; sd is over runs. The interval joins the images' sampling error with that spread."
-    )
-    if any(DISTANCE in row for row in rows):
-        notes.append(
-            "Taxonomic distance is the mean number of ranks at which an answer is wrong, and mistake severity the "
-            "same over the mistakes alone. They are not percentages, and lower is better."
+
+def _data_names(settings: list[Setting]) -> dict[DataSet, str]:
+    names, counts = {}, Counter[str]()
+    for data in dict.fromkeys(setting.data for setting in settings):
+        name = data.name if data.scored_on == "test" else f"{data.name}, {data.scored_on}"
+        counts[name] += 1
+        names[data] = name if counts[name] == 1 else f"{name} ({counts[name]})"
+    return names
+
+
+def _baselines(settings: list[Setting], names: list[str], wanted: str | None) -> list[int | None]:
+    """The index of the setting that each is set against."""
+    if wanted is not None and wanted not in names:
+        raise LeafnetError(
+            f"There is no method '{wanted}'. Choose the baseline from: {'; '.join(dict.fromkeys(names))}."
         )
-    if any("rare classes" in row for row in rows):
-        notes.append("A rare class has fewer training images than the mean class.")
-    if len(groups) > 1:
-        notes.append("The difference and its p-value are against setting 1, on the images that both scored.")
-    if unfinished:
-        notes.append(f"Left out, since they have not finished: {listing(unfinished)}.")
-    return Comparison(rows, notes)
+    # With one setting on each, it is the data sets that are being compared, such as more training images and fewer.
+    compares_data = len({setting.data for setting in settings}) == len(settings)
+    found = []
+    for index, setting in enumerate(settings):
+        peers = [other for other, each in enumerate(settings) if compares_data or each.data == setting.data]
+        base = next((other for other in peers if names[other] == (wanted or names[0])), peers[0])
+        found.append(None if base == index else base)
+    return found
 
 
-def _scores(group: list[ScoredRun]) -> dict[str, str]:
-    lead = group[0]
-    accuracies = np.array([run.scores["accuracy"] for run in group])
-    mean, spread = accuracies.mean(), accuracies.std(ddof=1) if len(group) > 1 else 0.0
-    # More seeds on the same images shrink the spread of the mean, but not the sampling error.
-    images = max(len({image for run in group for image in run.outcomes[TOP_1]}), lead.scores["count"])
-    gaps = np.hypot(np.array(wilson_interval(mean, images)) - mean, 1.96 * spread / np.sqrt(len(group)))
-    scored_on = lead.part.replace("_", "-")
-    if lead.scores.get("optimistic"):
-        scored_on += " (optimistic)"
-    if "part_of" in lead.scores:
-        scored_on += " (partial)"
-    row = {
-        "scored on": scored_on,
-        "runs": str(len(group)),
-        "images": str(images),
-        "top-1": f"{100 * mean:.2f}",
-        "sd": f"{100 * spread:.2f}" if len(group) > 1 else "",
-        "95% interval": f"{100 * max(mean - gaps[0], 0):.1f} to {100 * min(mean + gaps[1], 1):.1f}",
-    }
-    for rank in lead.scores["ranks"][-2::-1]:
-        row[rank] = f"{100 * np.mean([run.scores[rank]['accuracy'] for run in group]):.2f}"
-    if all(DISTANCE in run.outcomes for run in group):
-        distances = np.array([value for run in group for value in run.outcomes[DISTANCE].values()])
-        row[DISTANCE] = f"{distances.mean():.3f}"
-        row[SEVERITY] = f"{distances[distances > 0].mean():.3f}" if distances.any() else ""
+def _number(measure: str, value: float) -> float:
+    return round(float(value) * (1 if measure in IN_RANKS else 100), 6)
+
+
+def _scores(setting: Setting) -> Row:
+    runs, lead = setting.runs, setting.runs[0]
+    images = max(len({image for outcomes in setting.outcomes(TOP_1) for image in outcomes}), lead.scores["count"])
+    values = {TOP_1: [run.scores["accuracy"] for run in runs]}
+    values |= {rank: [run.scores[rank]["accuracy"] for run in runs] for rank in lead.scores["ranks"][-2::-1]}
+    values |= {name: [np.mean(list(each.values())) for each in setting.outcomes(name)] for name in IN_RANKS}
+    row: Row = {"scored on": setting.data.scored_on, "runs": len(runs), "images": images}
+    for measure, each in values.items():
+        if each:
+            row[measure] = _number(measure, np.mean(each))
+            row[column(measure, "sd")] = _number(measure, np.std(each, ddof=1)) if len(runs) > 1 else None
+    row["low"], row["high"] = (_number(TOP_1, end) for end in accuracy_interval(values[TOP_1], images))
     for name in ("rare", "common"):
-        if all(name in run.by_frequency for run in group):
-            row[f"{name} classes"] = f"{100 * np.mean([run.by_frequency[name]['accuracy'] for run in group]):.2f}"
-    if all("best_test_epoch" in run.results for run in group):
-        best = np.mean([run.results["best_test_epoch"]["accuracy"] for run in group])
-        row["best test epoch (optimistic)"] = f"{100 * best:.2f}"
+        if all(name in run.by_frequency for run in runs):
+            row[f"{name} classes"] = _number(TOP_1, np.mean([run.by_frequency[name]["accuracy"] for run in runs]))
+    if setting.validation is not None:
+        row["validation"] = _number(TOP_1, setting.validation)
+    if all("best_test_epoch" in run.results for run in runs):
+        best = np.mean([run.results["best_test_epoch"]["accuracy"] for run in runs])
+        row["best test epoch (optimistic)"] = _number(TOP_1, best)
     return row
 
 
-def _mean_outcomes(runs: list[ScoredRun], measure: str) -> dict[str, float]:
-    """Each image's mean over the runs that scored it."""
-    values = defaultdict(list)
-    for run in runs:
-        for image, value in run.outcomes[measure].items():
-            values[image].append(value)
-    return {image: sum(found) / len(found) for image, found in values.items()}
+def _against(setting: Setting, baseline: Setting, measures: list[str]) -> Row:
+    row: Row = {}
+    for measure in measures:
+        if measure in IN_RANKS and setting.runs[0].scores["ranks"] != baseline.runs[0].scores["ranks"]:
+            continue  # Distances in two trees have different scales.
+        found = paired_difference(setting.outcomes(measure), baseline.outcomes(measure))
+        if found is None:
+            continue
+        is_better = (found.mean < 0) == (measure in IN_RANKS)
+        values = {
+            "difference": _number(measure, found.mean),
+            "difference low": _number(measure, found.low),
+            "difference high": _number(measure, found.high),
+            "outcome": "undecided" if found.low <= 0 <= found.high else "better" if is_better else "worse",
+            "p": paired_test(found.by_image),
+        }
+        row |= {column(measure, name): value for name, value in values.items()}
+        row.setdefault("paired images", len(found.by_image))
+    return row or {"outcome": "no shared images"}
 
 
-def _against(group: list[ScoredRun], baseline: list[ScoredRun]) -> dict[str, str]:
-    measures = [name for name in group[0].outcomes if all(name in run.outcomes for run in group + baseline)]
-    if group[0].scores["ranks"] != baseline[0].scores["ranks"]:
-        measures = [name for name in measures if name != DISTANCE]  # Distances in two trees have different scales.
-    ours, theirs = {}, {}
-    for name in measures:
-        own, other = _mean_outcomes(group, name), _mean_outcomes(baseline, name)
-        shared = [image for image in own if image in other]
-        ours[name], theirs[name] = (np.array([means[image] for image in shared]) for means in (own, other))
-    if not shared:
-        return {"difference": "no shared images"}
+def _choice_notes(chosen: Setting, rivals: list[Setting], tuned: Sequence[str]) -> Iterator[str]:
+    if len(rivals) < 2:
+        return
+    scores = "; ".join(f"{_described('', each, tuned)}: {100 * (each.validation or 0):.2f}" for each in rivals)
+    yield f"{_described('', chosen, tuned)} was chosen on validation images ({scores})"
+    for key in tuned:
+        tried = [each.options.get(key) for each in rivals]
+        numbers = {value for value in tried if isinstance(value, int | float) and not isinstance(value, bool)}
+        if len(numbers) > 1 and chosen.options.get(key) in (min(numbers), max(numbers)):
+            yield f"{key} is at the edge of its grid, so a better value may lie beyond it"
 
-    row = {}
-    for name in measures:
-        differences, prefix = ours[name] - theirs[name], "" if name == TOP_1 else f"{name} "
-        mean = differences.mean()
-        row[f"{prefix}difference"] = f"{mean:+.3f}" if name == DISTANCE else f"{100 * mean:+.2f}"
-        if name == TOP_1:
-            row["paired images"] = str(len(shared))
-        row[f"{prefix}p"] = f"{paired_test(differences):.3g}"
-    if DISTANCE in measures and ours[DISTANCE].any() and theirs[DISTANCE].any():
-        pairs = [np.stack([side[DISTANCE], 1 - side[TOP_1]], axis=1) for side in (ours, theirs)]
-        severity, baseline_severity = (np.divide(*pair.sum(axis=0)) for pair in pairs)
-        row[f"{SEVERITY} difference"] = f"{severity - baseline_severity:+.3f}"
-        row[f"{SEVERITY} p"] = f"{paired_ratio_test(*pairs):.3g}"
-    return row
+
+def _fairness_notes(setting: Setting, baseline: Setting, shown: list[str]) -> Iterator[str]:
+    """What else differs from the baseline than the table says."""
+    named = ("model.criterion", "model.method", "model.frozen", "code of ") if setting.method != baseline.method else ()
+    if others := [key for key in differences(setting, baseline) if key not in shown and not key.startswith(named)]:
+        pairs = (f"{key} ({setting.options.get(key)}, not {baseline.options.get(key)})" for key in others)
+        yield f"it also differs from the baseline in {listing(pairs)}"
+
+
+def _warnings(setting: Setting) -> Iterator[str]:
+    yield from dict.fromkeys(warning for run in setting.runs for warning in run.results["warnings"])
+    if len(setting.runs) > 1 and (unknown := [key for key, value in setting.options.items() if value == UNKNOWN]):
+        yield f"its runs were averaged, but may differ in what was not recorded: {listing(unknown)}"
+
+
+def _version_notes(settings: list[Setting]) -> Iterator[str]:
+    versions = [run.results.get("versions", {}) for setting in settings for run in setting.runs]
+    for name in dict.fromkeys(name for each in versions for name in each):
+        if len(found := sorted({each[name] for each in versions if name in each})) > 1:
+            yield f"The runs used different versions of {name}: {listing(found)}."

@@ -31,6 +31,7 @@ from leafnet.statistics import accuracy_by_frequency
 from leafnet.tables import write_csv
 from leafnet.training.callbacks.monitoring import PrototypeDrift, TestCurve
 from leafnet.training.callbacks.recording import MetricsTable, RunRecorder
+from leafnet.training.digests import LIBRARIES, code_digests, used_classes
 from leafnet.training.hardware import hardware_of
 from leafnet.training.module import LeafClassifier
 from leafnet.training.optimization import finished_epochs
@@ -81,14 +82,17 @@ def fit_run(
     is_first = lightning.is_global_zero
     sources = source_hashes(model.hparams, parent) if is_first else {}
     run.check_same_sources(sources)
+    code = code_digests(used_classes(config, model, data, *lightning.callbacks))  # type: ignore[attr-defined]
+    run.check_same_code(code)
     if run.results.exists():
         return _finished(run, data) if is_first else None
     if isinstance(data, LeafDataModule) and not is_overridden("prepare_data", data):
         data.setup("fit")  # Before DDP starts, so that bad data is reported once and no process times out waiting.
 
     with explained_failures(), isolate_rng(include_cuda=False), run.locked(config) if is_first else nullcontext():
-        if sources and not run.checkpoint.exists():
-            write_json(run.sources, sources)
+        for file, digests in ((run.sources, sources), (run.code, code)):
+            if digests and is_first and not run.checkpoint.exists():
+                write_json(file, digests)
         if seed is not None:
             seed_everything(seed, workers=True, verbose=False)
         start = run.checkpoint if run.checkpoint.exists() else parent
@@ -220,7 +224,7 @@ def _write(run: RunFolder, results: Results, tables: dict[Path, Any], parent: st
         results["best_test_epoch"] = {"accuracy": float(best["test_curve/accuracy"]), "epoch": int(best["epoch"])}
     if parent:
         results["parent"] = parent
-    results["versions"] = {name: version(name) for name in ("leafnet", "torch", "lightning", "timm")}
+    results["versions"] = {name: version(name) for name in LIBRARIES}
     for file, rows in tables.items():
         write_csv(file, rows)
     run.write_results(results)
