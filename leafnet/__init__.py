@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from leafnet.inference.identifier import Identifier as Identifier
     from leafnet.nn.losses.pel import PELLoss as PELLoss
     from leafnet.nn.losses.taxonomic import TaxonomicLoss as TaxonomicLoss
+    from leafnet.nn.methods.method import Method as Method
+    from leafnet.nn.methods.method import Step as Step
     from leafnet.nn.prototypes import PrototypeBank as PrototypeBank
     from leafnet.taxonomy import Taxonomy as Taxonomy
     from leafnet.training.module import LeafClassifier as LeafClassifier
@@ -45,6 +47,9 @@ _EXPORTS = {
     "nn.backbones": ["Backbone"],
     "nn.losses.pel": ["PELLoss"],
     "nn.losses.taxonomic": ["TaxonomicLoss"],
+    "nn.methods.cutmix": ["CutMix"],
+    "nn.methods.method": ["Method", "Step"],
+    "nn.methods.second_view": ["SecondView"],
     "nn.metrics": ["RankAccuracy"],
     "nn.prototypes": ["PrototypeBank"],
     "nn.schedules": ["WarmupCosine"],

@@ -32,6 +32,29 @@ def gather_rows(rows: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
+def join_batch(rows: Tensor) -> Tensor:
+    """Every process's `[n, ...]` rows in the order of one process's batch, which the samplers deal out in turn.
+
+    Gradients flow back to the process that made each row.
+    """
+    return _JoinBatch.apply(rows) if is_distributed() else rows
+
+
+def own_share(joined: Tensor) -> Tensor:
+    """This process's rows of a joined batch."""
+    return joined[process_rank() :: world_size()]
+
+
+class _JoinBatch(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        return torch.stack(gather_rows(rows).chunk(world_size()), dim=1).flatten(0, 1)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return own_share(sum_across_processes(gradients[0].clone(memory_format=torch.contiguous_format)))
+
+
 def gather_items(items: list[Any]) -> list[Any]:
     """Join every process's list, rank by rank. The lists may differ in length."""
     if not is_distributed():

@@ -15,7 +15,9 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import leafnet.data.benchmarks
 import leafnet.nn.losses.pel
-import leafnet.nn.losses.taxonomic  # noqa: F401 - imported classes can be named without their module.
+import leafnet.nn.losses.taxonomic
+import leafnet.nn.methods.cutmix
+import leafnet.nn.methods.second_view  # noqa: F401 - imported classes can be named without their module.
 from leafnet.errors import LeafnetError
 from leafnet.recipes import find_config
 from leafnet.training.module import LeafClassifier

@@ -149,13 +149,21 @@ class Backbone(nn.Module):
         """
         return self._features(self.normalise(images), stages)
 
+    def with_maps(self, images: Tensor, stages: int = 1) -> tuple[Tensor, list[Tensor], Tensor | None]:
+        """The features, and from the same pass the stages' maps and a plain transformer's last tokens."""
+        return self._with_maps(self.normalise(images), stages, kept=4)
+
     def _features(self, normalised: Tensor, stages: int) -> Tensor:
+        return self.body(normalised) if stages == 1 else self._with_maps(normalised, stages, kept=stages)[0]
+
+    def _with_maps(self, normalised: Tensor, stages: int, kept: int) -> tuple[Tensor, list[Tensor], Tensor | None]:
         body: Any = self.body
-        if stages == 1 or not hasattr(body, "forward_intermediates"):
-            return body(normalised)
-        last, maps = body.forward_intermediates(normalised, indices=self._stage_indices[-stages:])
-        means = [stage.mean(dim=(2, 3)) for stage in maps[:-1]]
-        return torch.cat([*means, body.forward_head(last, pre_logits=True)], dim=1)
+        if not hasattr(body, "forward_intermediates"):
+            return body(normalised), [], None
+        last, maps = body.forward_intermediates(normalised, indices=self._stage_indices[-kept:])
+        means = [stage.mean(dim=(2, 3)) for stage in maps[-stages:-1]]
+        features = torch.cat([*means, body.forward_head(last, pre_logits=True)], dim=1)
+        return features, maps, last if isinstance(last, Tensor) and last.ndim == 3 else None
 
     def measure_width(self, stages: int = 1) -> int:
         """The feature width, found by running: timm's `num_features` is not always it."""

@@ -1,12 +1,35 @@
 """The network that is trained by gradient descent."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from leafnet.nn.architectures import BackboneSource
 from leafnet.nn.backbones import Backbone
 from leafnet.nn.prototypes import PrototypeBank
+
+
+class Output(NamedTuple):
+    """What the network makes of a batch.
+
+    Attributes:
+        logits: `[batch, classes]`.
+        features: `[batch, width]`, which the classifier reads.
+        maps: If asked for, up to four `[batch, channels, height, width]` maps, from shallow to deep.
+        tokens: With the maps, a plain transformer's last `[batch, tokens, channels]`, any class token first.
+    """
+
+    logits: Tensor
+    features: Tensor
+    maps: Sequence[Tensor] = ()
+    tokens: Tensor | None = None
+
+    def split(self, sizes: list[int]) -> list["Output"]:
+        """One output for each run of images."""
+        tokens = [None] * len(sizes) if self.tokens is None else self.tokens.split(sizes)
+        parts = zip(tokens, *(each.split(sizes) for each in (self.logits, self.features, *self.maps)), strict=True)
+        return [Output(logits, features, maps, own_tokens) for own_tokens, logits, features, *maps in parts]
 
 
 class LinearNetwork(nn.Module):
@@ -52,6 +75,12 @@ class LinearNetwork(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.norm(self.backbone(images, self.stages or 1))
         return self.classifier(features), features
+
+    def with_maps(self, images: Tensor) -> Output:
+        """The same pass, with the backbone's maps and tokens where timm gives them."""
+        pooled, maps, tokens = self.backbone.with_maps(images, self.stages or 1)
+        features = self.norm(pooled)
+        return Output(self.classifier(features), features, maps, tokens)
 
 
 class FeatureNorm(nn.BatchNorm1d):

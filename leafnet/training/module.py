@@ -34,7 +34,6 @@ from leafnet.data.selection import squares_of
 from leafnet.data.source import DataSource, adapt
 from leafnet.decision.calibration import Calibration
 from leafnet.decision.held_out import HeldOut
-from leafnet.distributed import sum_across_processes, world_size
 from leafnet.errors import LeafnetError, listing
 from leafnet.fewshot.fit import FrozenPrototypes
 from leafnet.inference.torch_engine import Scorer
@@ -42,7 +41,8 @@ from leafnet.leaves.finder import FINDER_VERSION
 from leafnet.nn.architectures import check_backbone_name, name_of, resolve
 from leafnet.nn.backbones import Backbone
 from leafnet.nn.devices import exact_float32
-from leafnet.nn.losses.criterion import call_criterion, set_up_criterion
+from leafnet.nn.losses.criterion import loss_terms, set_up_criterion
+from leafnet.nn.methods.method import Method, Step, set_up_method
 from leafnet.nn.metrics import RankAccuracy, RankRule, loggable
 from leafnet.nn.network import LinearNetwork
 from leafnet.nn.prototypes import PrototypeBank
@@ -56,8 +56,11 @@ from leafnet.training.callbacks.speed import FastTraining
 from leafnet.training.cuda_graphs import TrainingPass
 from leafnet.training.evaluation import Evaluation, Evaluator, Keep, score_batch
 from leafnet.training.internals import given_data
+from leafnet.training.loss_means import LossMeans
 from leafnet.training.optimization import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER, Optimization
 from leafnet.training.support import callbacks_of
+
+METHOD_DRAWS = 1  # Ends a method's seed, which would otherwise equal the sampler's in an epoch's first batch.
 
 
 class LeafClassifier(LightningModule):
@@ -73,8 +76,8 @@ class LeafClassifier(LightningModule):
         weights: Start instead from the backbone of this run or checkpoint, which takes the place of `backbone`; or
             from this file of the backbone's weights.
         criterion: The loss; by default, cross-entropy. Its `forward` is given those of `logits`, `labels`, `features`,
-            `bank` and `taxonomy` that it names.
-        optimizer: Makes the optimiser from the parameters, the criterion's included.
+            `bank` and `taxonomy` that it names. It returns the loss, or named terms with the total under `loss`.
+        optimizer: Makes the optimiser from the parameters, the criterion's and the method's included.
         scheduler: Makes the learning rate scheduler from the optimiser.
         scheduler_interval: Whether the scheduler steps after each epoch or each optimiser step.
         bank_old_weight: The share of the old prototype that each update of the bank keeps.
@@ -88,6 +91,7 @@ class LeafClassifier(LightningModule):
         stages: The classifier reads this many of the backbone's last stages, joined and standardised, instead of the
             backbone's own features.
         head_init: `prototypes` starts the classifier from the whitened class means, instead of at random.
+        method: What a step does around the criterion, such as `CutMix` or `SecondView`. By default, one plain pass.
 
     Example:
         model = LeafClassifier("resnet18.tv_in1k", criterion=PELLoss(), optimizer=partial(torch.optim.AdamW, lr=1e-4))
@@ -118,6 +122,7 @@ class LeafClassifier(LightningModule):
         layer_decay: float | None = None,
         stages: Literal[1, 2, 3, 4] | None = None,
         head_init: Literal["prototypes"] | None = None,
+        method: Method | None = None,
     ) -> None:
         super().__init__()
         check_backbone_name(name_of(backbone))
@@ -132,7 +137,9 @@ class LeafClassifier(LightningModule):
                 f"stages ({stages}) must be from 1 to 4, and head_init ({head_init}) 'prototypes'; or None."
             )
         # `load_from_checkpoint` passes the plain values that are saved below, and these calls make objects of them.
-        self.criterion = restoring.criterion_from(nn.CrossEntropyLoss() if criterion is None else criterion)
+        criterion = nn.CrossEntropyLoss() if criterion is None else criterion
+        self.criterion: nn.Module = restoring.part_from("criterion", criterion, nn.Module)
+        self.method: nn.Module | None = restoring.part_from("method", method, Method)
         self.optimization = Optimization(optimizer, scheduler, scheduler_interval, layer_decay)
         self.frozen = FrozenPrototypes(**frozen) if isinstance(frozen, dict) else frozen
         self.rank_rule = rank_rule
@@ -140,7 +147,7 @@ class LeafClassifier(LightningModule):
             "backbone": name_of(backbone),
             "pretrained": pretrained,
             "weights": weights,
-            "criterion": restoring.describe_criterion(self.criterion),
+            **restoring.describe_parts(self._parts),
             **self.optimization.settings,
             "bank_old_weight": bank_old_weight,
             "rank_rule": rank_rule,
@@ -154,7 +161,8 @@ class LeafClassifier(LightningModule):
         self.save_hyperparameters(to_plain(settings), logger=False)
         if frozen:
             refuse_ignored_options(self.hparams)
-            if ignored := [f"--model.{name}" for name in ("layer_decay", "stages", "head_init") if settings[name]]:
+            for_training = ("method", "layer_decay", "stages", "head_init")
+            if ignored := [f"--model.{name}" for name in for_training if settings[name]]:
                 raise LeafnetError(f"A frozen recipe takes no gradient step, so it would ignore {listing(ignored)}.")
         self.lr: float | None = None  # Lightning's Tuner sets it. It then takes the place of the optimiser's rate.
         self.card: ModelCard | None = None
@@ -169,6 +177,12 @@ class LeafClassifier(LightningModule):
         self._weights_error: LeafnetError | None = None
         self._epoch_rate: dict[str, float] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
+        self._batch_is_counted = False
+        self.seed = 0  # Of a method's draws. A fit sets it to the caller's seed.
+
+    @property
+    def _parts(self) -> restoring.Parts:
+        return {"criterion": self.criterion, "method": self.method}
 
     @property
     def _card(self) -> ModelCard:
@@ -269,6 +283,8 @@ class LeafClassifier(LightningModule):
         self.bank.old_weight = self.hparams["bank_old_weight"]
         self.card = replace(card, network=self.network.spec())
         set_up_criterion(self.criterion, card.taxonomy, self.network.width)
+        if isinstance(self.network, LinearNetwork):
+            set_up_method(self.method, card.taxonomy, self.network)
         self.train_accuracy = RankAccuracy(card.taxonomy, self.rank_rule)
 
     def configure_optimizers(self) -> Any:
@@ -278,10 +294,8 @@ class LeafClassifier(LightningModule):
         # A fine-tuning callback adds its frozen layers to the optimiser itself, with their own rate.
         adds_layers = callbacks_of(self.trainer, BaseFinetuning)
         parameters = [weight for weight in self.parameters() if weight.requires_grad or not adds_layers]
-        self.hparams["criterion"] = restoring.describe_criterion(self.criterion)
-        configured = self.optimization.configure(
-            parameters, self.backbone.body, self.lr, self.hparams["criterion"], self.trainer
-        )
+        self.hparams.update(parts := restoring.describe_parts(self._parts))
+        configured = self.optimization.configure(parameters, self.backbone.body, self.lr, parts, self.trainer)
         self.hparams.update(self.optimization.settings)
         return configured
 
@@ -325,7 +339,7 @@ class LeafClassifier(LightningModule):
             self._make_network(card)
             self.to(self.device)
             checkpoint.pop("current_model_state", None)  # An averaging callback would load these unaveraged weights.
-        restoring.match_criterion(checkpoint["state_dict"], self.criterion)
+        restoring.match_parts(checkpoint["state_dict"], self._parts)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Callbacks save before this module's `on_train_batch_end`. The update is in place, so the checkpoint gets it.
@@ -364,24 +378,40 @@ class LeafClassifier(LightningModule):
             self._calibrated_weights = weights_checksum(self.network.state_dict())
         self._bank_step = self.global_step
         self._pending.clear()
-        self._loss_sum, self._loss_count = torch.zeros((), device=self.device), 0
+        self.loss_means, self._batch_is_counted = LossMeans(), False
         self.train_accuracy.reset()
 
     def on_train_epoch_start(self) -> None:
         self._epoch_rate = {"train/lr": float(self.trainer.optimizers[0].param_groups[0]["lr"])}
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
+        """To change what a step does, write a `Method`. An override must call this, which feeds the bank."""
+        assert isinstance(self.network, LinearNetwork)
         images, labels = batch[:2]
-        logits, features = (self.training_pass or self.network)(images)
-        loss = call_criterion(self.criterion, logits, labels, features=features, bank=self.bank, taxonomy=self.taxonomy)
+        fast_pass = self.training_pass if self.method is None or getattr(self.method, "single_pass", False) else None
+        seed = (self.seed, self.current_epoch, batch_index, METHOD_DRAWS)
+        step = Step(images, labels, self.network, self.criterion, self.taxonomy, seed, fast_pass)
+        if self.method is None:
+            terms = {"loss": step.criterion(step.run(step.images), labels)}
+        else:
+            terms = loss_terms(self.method(step), self.method)
         if not self._pending or self._pending[-1][1] is not labels:  # L-BFGS takes one batch several times.
-            self._pending.append((features.detach(), labels))
-            self.train_accuracy.update(logits, labels)
-            self._loss_sum += loss.detach()
-            self._loss_count += 1
-        return loss
+            output = step.unaltered()
+            self._pending.append((output.features.detach(), labels))
+            self.train_accuracy.update(output.logits, labels)
+            self.loss_means.add(step.criterion_terms() | terms)
+        self._batch_is_counted = True
+        return terms["loss"]
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_index: int) -> None:
+        was_skipped = self.automatic_optimization and not outputs
+        if not (self._batch_is_counted or was_skipped):
+            raise LeafnetError(
+                f"{type(self).__name__}.training_step does not call LeafClassifier's, so the bank of prototypes would "
+                "stand still, and the run would record a criterion that it may not use. Write the step as a "
+                "leafnet.Method, and pass that as `method`."
+            )
+        self._batch_is_counted = False
         self._update_bank()
 
     def _update_bank(self) -> None:
@@ -392,17 +422,14 @@ class LeafClassifier(LightningModule):
             self._pending.clear()
             self._bank_step = self.global_step
 
-    def epoch_loss(self) -> float:
-        """The mean loss of this epoch so far. Call it in every process; it waits for the device."""
-        return float(sum_across_processes(self._loss_sum.clone())) / max(self._loss_count, 1) / world_size()
-
     def on_train_epoch_end(self) -> None:
-        if self._loss_count:
-            accuracy = loggable("train", self.train_accuracy.compute())
-            self.record({"train/loss": self.epoch_loss(), **self._epoch_rate, **accuracy})
+        if losses := {f"train/{name}": mean for name, mean in self.loss_means.compute().items()}:
+            own = self._epoch_rate | loggable("train", self.train_accuracy.compute())
+            if taken := sorted(losses.keys() & own.keys()):
+                raise LeafnetError(f"leafnet logs {listing(taken)} itself. Give that loss term another name.")
+            self.record(losses | own)
         self.train_accuracy.reset()
-        self._loss_sum.zero_()
-        self._loss_count = 0
+        self.loss_means = LossMeans()
 
     def on_train_end(self) -> None:
         self.card = self._card_for(self.network.state_dict())

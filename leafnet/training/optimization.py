@@ -49,7 +49,7 @@ class Optimization:
         parameters: list[torch.nn.Parameter],
         body: torch.nn.Module,
         rate: float | None,
-        criterion: Any,
+        parts: dict[str, Any],
         trainer: Trainer,
     ) -> dict[str, Any]:
         """What `configure_optimizers` returns.
@@ -58,7 +58,7 @@ class Optimization:
             parameters: All that are trained.
             body: The backbone's network, whose layers `layer_decay` applies to.
             rate: A learning rate that replaces the factory's.
-            criterion: The criterion's description.
+            parts: The descriptions of the criterion and the method.
             trainer: It knows the length of the run.
         """
         decay = self.settings["layer_decay"]
@@ -80,7 +80,7 @@ class Optimization:
             self.settings["scheduler"] = to_plain(scheduler)
         if rate is not None:
             self.with_rate(rate)
-        if self.restoring and not self._continues(optimizer, criterion, *self.restoring):
+        if self.restoring and not self._continues(optimizer, parts, *self.restoring):
             self._start_anew(scheduler, self.restoring[0])
         self.restoring = None
 
@@ -103,7 +103,7 @@ class Optimization:
             raise LeafnetError("The scheduler needs the length of the run. Set --trainer.max_epochs.")
         return {"total_steps": max(int(length), 1)}
 
-    def _continues(self, optimizer: Optimizer, criterion: Any, checkpoint: dict[str, Any], saved: Any) -> bool:
+    def _continues(self, optimizer: Optimizer, parts: dict[str, Any], checkpoint: dict[str, Any], saved: Any) -> bool:
         """Whether the checkpoint's optimiser is the one that was asked for."""
         if not checkpoint.get("optimizer_states") or saved.get("layer_decay") != self.settings["layer_decay"]:
             return False
@@ -111,8 +111,9 @@ class Optimization:
             groups = checkpoint["optimizer_states"][0]["param_groups"][0], optimizer.param_groups[0]
             then, now = ((group.keys() - {"initial_lr"}, group.get("initial_lr", group["lr"])) for group in groups)
             return then == now
-        if criterion != UNKNOWN and not same_settings(saved["criterion"], {"class_path": criterion["class_path"]}):
-            return False  # It may have other parameters.
+        for name, part in parts.items():
+            if part != UNKNOWN and not same_settings(saved.get(name), part and {"class_path": part["class_path"]}):
+                return False  # It may have other parameters.
         return same_settings(saved, self.settings)
 
     def _start_anew(self, scheduler: Any, checkpoint: dict[str, Any]) -> None:

@@ -12,7 +12,9 @@ from leafnet.card import ModelCard
 from leafnet.checkpoint import read_checkpoint
 from leafnet.errors import LeafnetError
 from leafnet.migrations import UNKNOWN
-from leafnet.settings import from_plain, same_settings, to_plain
+from leafnet.settings import class_path, from_plain, same_settings, to_plain
+
+Parts = dict[str, nn.Module | None]  # The criterion and the method, by their arguments' names.
 
 
 class Unavailable(nn.Module):
@@ -30,32 +32,35 @@ class Unavailable(nn.Module):
         raise LeafnetError(self.message)
 
 
-def criterion_from(given: Any) -> nn.Module:
-    """A criterion as it is, or made from its plain description."""
+def part_from(argument: str, given: Any, base: type[nn.Module]) -> Any:
+    """A criterion or a method as it is, or made from its plain description."""
     if not isinstance(given, dict | str):
+        if not isinstance(given, base | Unavailable | None):
+            raise LeafnetError(f"The {argument} must be an instance of {class_path(base)}, not {given!r}.")
         return given
     try:
-        criterion = from_plain(given, nn.Module)()
+        part = from_plain(given, base)()
     except (ValueError, TypeError) as error:
-        return Unavailable("criterion", given, error)
+        return Unavailable(argument, given, error)
     stated = {name: value for name, value in dict(given).get("init_args", {}).items() if value}  # type: ignore[arg-type]
-    kept = {name: value for name, value in to_plain(criterion)["init_args"].items() if value != UNKNOWN}
+    kept = {name: value for name, value in to_plain(part)["init_args"].items() if value != UNKNOWN}
     if not same_settings(stated, kept):
-        return Unavailable("criterion", given, "it does not keep its arguments as they were given")
-    return criterion
+        return Unavailable(argument, given, "it does not keep its arguments as they were given")
+    return part
 
 
-def describe_criterion(criterion: nn.Module) -> Any:
-    return criterion.description if isinstance(criterion, Unavailable) else to_plain(criterion)
+def describe_parts(parts: Parts) -> dict[str, Any]:
+    return {name: part.description if isinstance(part, Unavailable) else to_plain(part) for name, part in parts.items()}
 
 
-def match_criterion(state: dict[str, Any], criterion: nn.Module) -> None:
-    """Give a state dict exactly this criterion's entries. The one that was saved may be another, or absent."""
-    own = criterion.state_dict(prefix="criterion.")
-    for key in [key for key in state if key.startswith("criterion.") and key not in own]:
-        del state[key]
-    for key, value in own.items():
-        state.setdefault(key, value)
+def match_parts(state: dict[str, Any], parts: Parts) -> None:
+    """Give a state dict exactly these parts' entries. Those that were saved may be others, or absent."""
+    for name, part in parts.items():
+        own = {} if part is None else part.state_dict(prefix=f"{name}.")
+        for key in [key for key in state if key.startswith(f"{name}.") and key not in own]:
+            del state[key]
+        for key, value in own.items():
+            state.setdefault(key, value)
 
 
 def saved_settings(file: Any) -> dict[str, Any]:

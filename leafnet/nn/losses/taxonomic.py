@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from leafnet.errors import LeafnetError
-from leafnet.nn.losses.criterion import call_criterion, full_precision, set_up_criterion
+from leafnet.nn.losses.criterion import Loss, call_criterion, full_precision, loss_terms, set_up_criterion
 from leafnet.taxonomy import Taxonomy
 
 
@@ -22,7 +22,8 @@ class TaxonomicLoss(nn.Module):
         taxonomy: The tree. `LeafClassifier` supplies it from the data.
         ranks: The ranks that count, such as `[family, species]`. By default, all.
         weights: A weight for any of those ranks, such as `{family: 0.5}`. By default, 1.
-        base: A criterion that takes the place of the finest rank's cross-entropy, such as `PELLoss`.
+        base: A criterion that takes the place of the finest rank's cross-entropy, such as `PELLoss`. If it returns
+            named terms, so does this loss.
 
     >>> tree = Taxonomy(["genus", "species"], [("Acer", "Acer rubrum"), ("Acer", "Acer mono")])
     >>> TaxonomicLoss(tree)(torch.zeros(1, 2), torch.tensor([0]))  # The genus is certain; the species is a toss.
@@ -62,7 +63,7 @@ class TaxonomicLoss(nn.Module):
         self.ancestors = torch.from_numpy(ancestors)  # Not a buffer: weight averaging would round it to other taxa.
         self.coarse_weights = list(weights.values())
 
-    def forward(self, logits: Tensor, labels: Tensor, **extras: Any) -> Tensor:
+    def forward(self, logits: Tensor, labels: Tensor, **extras: Any) -> Loss:
         """`logits` is `[batch, classes]` and `labels` `[batch]`. `features` and `bank` are passed on to `base`."""
         if self.taxonomy is None:
             raise LeafnetError("Outside LeafClassifier, give the tree yourself: TaxonomicLoss(taxonomy).")
@@ -73,4 +74,6 @@ class TaxonomicLoss(nn.Module):
         coarse = -sum(
             weight * term for weight, term in zip(self.coarse_weights, log_probabilities.mean(dim=1), strict=True)
         )
-        return coarse + self.finest_weight * call_criterion(self.base, logits, labels, **extras)
+        terms = loss_terms(call_criterion(self.base, logits, labels, **extras), self.base)
+        terms["loss"] = coarse + self.finest_weight * terms["loss"]
+        return terms if len(terms) > 1 else terms["loss"]

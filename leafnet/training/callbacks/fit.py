@@ -143,7 +143,7 @@ class Seeding(ModelCallback):
         self.first_epoch = finished_epochs(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.seed = torch.initial_seed()
+        self.seed = pl_module.seed = torch.initial_seed()
         self.exits.enter_context(isolate_rng(include_cuda=pl_module.device.type == "cuda"))
         self._seed_epoch(trainer, max(self.first_epoch, trainer.current_epoch))
 
@@ -165,7 +165,7 @@ class NaNGuard(ModelCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         norm = torch.nn.utils.get_total_norm([weight.detach() for weight in pl_module.parameters()])
-        if not math.isfinite(pl_module.epoch_loss() + float(norm)):
+        if not math.isfinite(pl_module.loss_means.compute().get("loss", 0) + float(norm)):
             raise LeafnetError(
                 f"The loss or the weights turned NaN or infinite in epoch {trainer.current_epoch}, which was not "
                 "saved. Lower the learning rate (--model.optimizer.lr), or check the criterion."
