@@ -18,7 +18,7 @@ import numpy as np
 from common import fresh, leafnet, measure, parser_for, show
 from PIL import Image
 
-from leafnet.images import Picture
+from leafnet.images import MultiscaleImage
 from leafnet.leaves.finder import find_leaves
 from leafnet.leaves.measures import measure_leaf
 from leafnet.leaves.outlines import outline_mask
@@ -89,7 +89,9 @@ def masks(data):
 def exact_counts(folder, grey=False):
     missed, truth = [], {row["path"]: int(row["leaves"]) for row in read_csv(folder / "truth.csv")}
     for path, count in truth.items():
-        source = cv2.cvtColor(Picture(folder / path, 10**5).pixels(1), cv2.COLOR_RGB2GRAY) if grey else folder / path
+        source = (
+            cv2.cvtColor(MultiscaleImage(folder / path, 10**5).pixels(1), cv2.COLOR_RGB2GRAY) if grey else folder / path
+        )
         if (found := len(find_leaves(source).leaves)) != count:
             missed.append(f"; {Path(path).stem}: {found} for {count}")
     return share(len(truth) - len(missed), len(truth)) + "".join(missed)
@@ -187,7 +189,7 @@ def median_seconds(work):
 
 
 def cost(source):
-    decoding = median_seconds(lambda: Picture(source, 10**5))
+    decoding = median_seconds(lambda: MultiscaleImage(source, 10**5))
     beyond = median_seconds(lambda: find_leaves(source)) - decoding
     naming = median_seconds(lambda: find_leaves(source, TRACED_SIDE))
     return f"{beyond:.3f} s beyond the {decoding:.3f} s of decoding; for naming, {naming:.3f} s in all"

@@ -33,16 +33,7 @@ THUMBNAIL_SIDE = 64
 SENSOR_BITS = (8, 10, 12, 14, 16)
 PREVIEW_OR_MASK = 0b101  # Bits of a TIFF page's NewSubfileType.
 FILE_POSITION = threading.Lock()  # One PIL image may be given to several decoding threads.
-UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-# The same EXIF orientations as steps: swap the axes, then mirror the upright picture.
+# The EXIF orientations as steps: swap the axes, then mirror the upright picture.
 SIDEWAYS, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 # What scanners offer, and whole pixels per mm. Screens, cameras and photo editors write 72, 96, 144, 180, 240 or 350.
 SCANNER_DPI = {*range(100, 12801, 50), 360, 720, 254, 508, 1016} - {350}
@@ -76,7 +67,7 @@ def load_with_thumbnail(file: Path, side: int, framing: Framing) -> tuple[np.nda
         return square, finer.thumbnail(), shorter_side
 
 
-class Picture:
+class MultiscaleImage:
     """An image whose parts can be read at any scale, upright, in sRGB and on white. Raises `UnreadableImage`.
 
     A JPEG is first decoded only as finely as a longer side of `least_side` needs, and again if more is asked for.
@@ -86,7 +77,7 @@ class Picture:
         px_per_cm: The resolution across the upright picture that a scanner recorded, or None.
         pixel_aspect: A pixel's height over its width: 2 at 300 dpi across and 150 down. It is 1 without `px_per_cm`.
 
-    >>> Picture(Image.new("RGB", (640, 480)), least_side=100).pixels(0.5).shape
+    >>> MultiscaleImage(Image.new("RGB", (640, 480)), least_side=100).pixels(0.5).shape
     (240, 320, 3)
     """
 
@@ -175,7 +166,7 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _scanner_scale(image: Image.Image) -> tuple[float | None, float]:
-    """`Picture`'s `px_per_cm` and `pixel_aspect`. A TIFF must not be loaded yet, since it then forgets its turn."""
+    """The `px_per_cm` and the `pixel_aspect`. A TIFF must not be loaded yet, since it then forgets its turn."""
     exif = image.getexif()
     across, down = (float(dpi) for dpi in image.info.get("dpi", (0, 0)))
     is_from_exif = isinstance(image, JpegImageFile) and image.info.get("jfif_unit") not in (1, 2)
@@ -333,11 +324,11 @@ def _scaled(size: tuple[int, int], factor: float) -> tuple[int, int]:
 
 def _square(image: Image.Image, side: int, framing: Framing) -> np.ndarray:
     image.load()  # TIFF turns itself upright as it loads, so the orientation is read afterwards.
-    turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     profile = image.info.get("icc_profile")
     # Shrinking comes first, so that colour and orientation cost the same for a scan as for a thumbnail.
     small = _to_srgb(_shrink(_eight_bit(image), side, framing), profile)
-    pixels = np.asarray(small if turn is None else small.transpose(turn))
+    pixels = _upright(np.array(small), orientation)
     return _pad(pixels, side) if framing == "pad" else pixels
 
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, ImageOps, TiffImagePlugin
 
 from leafnet import Preprocessing
 from leafnet.data.synthetic import sample_leaves
-from leafnet.images import Picture, UnreadableImage, load_square
+from leafnet.images import MultiscaleImage, UnreadableImage, load_square
 
 pillow_heif.register_heif_opener()  # To write HEIF files.
 LEAF = sample_leaves(1)[0].crop((20, 0, 200, 224))
@@ -186,7 +186,7 @@ def test_a_pictures_regions_are_upright_at_any_scale(kind, orientation):
     exif[0x0112] = orientation
     Image.fromarray(np.dstack([x * 0.8, y, x * 0 + 90]).astype(np.uint8)).save("ramp", kind, exif=exif)
     upright = np.asarray(ImageOps.exif_transpose(Image.open("ramp")))
-    picture = Picture("ramp", least_side=30)
+    picture = MultiscaleImage("ramp", least_side=30)
     assert picture.size == upright.shape[1::-1]
     for scale in (0.12, 0.3, 1):
         pixels, (left, top, right, bottom) = picture.region(scale, (40.5, 60, 150, 171))
@@ -220,7 +220,7 @@ def test_only_a_scanners_resolution_is_a_scale(dpi, make, exposed, expected):
     if exposed:
         exif.get_ifd(0x8769)[0x829A] = 0.01
     Image.new("RGB", (20, 20)).save("a.jpg", dpi=(dpi, dpi), exif=exif)
-    assert Picture("a.jpg", 20).px_per_cm == expected
+    assert MultiscaleImage("a.jpg", 20).px_per_cm == expected
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
@@ -232,7 +232,7 @@ def test_pixels_that_are_not_square_have_an_aspect_in_the_upright_picture(suffix
     exif = Image.Exif()
     exif[0x0112] = orientation
     Image.new("RGB", (40, 20)).save(f"a.{suffix}", dpi=dpi, exif=exif)
-    picture = Picture(f"a.{suffix}", 20)
+    picture = MultiscaleImage(f"a.{suffix}", 20)
     assert (picture.px_per_cm, picture.pixel_aspect) == expected
     assert picture.size == ((40, 20) if orientation == 1 else (20, 40))
 
@@ -241,5 +241,5 @@ def test_both_resolutions_are_read_from_a_jpeg_that_has_them_only_in_exif():
     exif = Image.Exif()
     exif.update({0x011A: 300, 0x011B: 150, 0x0128: 2})
     Image.new("RGB", (40, 20)).save("a.jpg", exif=exif)
-    picture = Picture("a.jpg", 20)
+    picture = MultiscaleImage("a.jpg", 20)
     assert (picture.px_per_cm, picture.pixel_aspect) == (300 / 2.54, 2)

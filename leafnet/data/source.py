@@ -1,6 +1,6 @@
 """What training needs to know about its data, and the one adapter for data that is not a `LeafDataModule`."""
 
-from typing import Any, Protocol
+from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -12,32 +12,6 @@ from leafnet.data.datamodule import LeafDataModule
 from leafnet.errors import LeafnetError
 from leafnet.preprocessing import Preprocessing
 from leafnet.taxonomy import Taxonomy
-
-
-class DataSource(Protocol):
-    """`LeafDataModule` documents each member."""
-
-    @property
-    def taxonomy(self) -> Taxonomy: ...
-    @property
-    def preprocessing(self) -> Preprocessing: ...
-    @property
-    def fingerprint(self) -> str: ...
-    @property
-    def training_hashes(self) -> Fingerprints: ...
-    @property
-    def warnings(self) -> list[str]: ...
-    def overlap(self, split: str) -> list[str]: ...
-    def has_split(self, split: str) -> bool: ...
-    def split_table(self) -> list[dict[str, Any]]: ...
-    def summary(self) -> dict[str, Any]: ...
-    def describe(self) -> str: ...
-    def prototype_dataloader(self) -> Any: ...
-
-
-def adapt(data: Any, card: ModelCard | None = None) -> DataSource:
-    """A DataModule or a plain loader, as a `DataSource`. `card` supplies what a plain loader does not state."""
-    return data if isinstance(data, LeafDataModule) else ForeignData(data, card)
 
 
 class ForeignData:
@@ -88,3 +62,11 @@ class ForeignData:
         if not self.is_datamodule:
             return self.data
         return getattr(self.data, "prototype_dataloader", self.data.train_dataloader)()
+
+
+DataSource = LeafDataModule | ForeignData
+
+
+def adapt(data: Any, card: ModelCard | None = None) -> DataSource:
+    """A DataModule or a plain loader, as a `DataSource`. `card` supplies what a plain loader does not state."""
+    return data if isinstance(data, LeafDataModule) else ForeignData(data, card)

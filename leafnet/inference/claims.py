@@ -10,7 +10,7 @@ from leafnet.data.index import SPLIT_NAMES
 from leafnet.data.readers.photo_table import PhotoTable, find_table
 from leafnet.data.readers.table import CLASS_COLUMNS, OTHER_CLASS_COLUMNS
 from leafnet.errors import LeafnetError, listing
-from leafnet.inference.inputs import Picture, PoolBy, list_pictures, pooling_names, table_pictures
+from leafnet.inference.inputs import Picture, PoolBy, expand, pooling_names, table_pictures
 from leafnet.tables import SUFFIXES, column_key
 from leafnet.taxonomy import Taxonomy, binomial, clean_name, loose_name
 
@@ -31,7 +31,7 @@ def read_claims(
     if claim_column and not table:
         raise LeafnetError(f"{path} has no labels.csv, so it has no column '{claim_column}'. Give the table's path.")
     if table is None:
-        pictures, notes = list_pictures(path, pool_by, path_column, encoding)
+        pictures, notes = expand(path, pool_by, path_column, encoding)
         return pictures, _folder_claims(path, pictures, taxonomy), notes
     rows, notes = PhotoTable(table, path_column, encoding), []
     pictures = table_pictures(rows, pool_by, taxonomy.ranks[-1:], notes)

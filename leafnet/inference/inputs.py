@@ -60,15 +60,6 @@ def expand(
     """
     if isinstance(inputs, list) and inputs and all(isinstance(item, Picture) for item in inputs):
         return inputs, []
-    pictures, notes = list_pictures(inputs, pool_by, path_column, encoding, class_columns)
-    _check_claims(pictures, _names(pool_by))
-    return pictures, notes
-
-
-def list_pictures(
-    inputs: Inputs, pool_by: PoolBy, path_column: str, encoding: str, class_columns: Sequence[str] = ()
-) -> tuple[list[Picture], list[str]]:
-    """`expand`, without refusing a pool whose rows claim different classes."""
     is_one = isinstance(inputs, str | os.PathLike | bytes | Image.Image) or getattr(inputs, "ndim", 4) < 4
     given: Iterable[ImageSource] = [inputs] if is_one else inputs  # type: ignore[assignment,list-item]
     pictures: list[Picture] = []
@@ -88,7 +79,9 @@ def list_pictures(
             pictures += table_pictures(PhotoTable(path, path_column, encoding), pool_by, class_columns, notes)
         else:
             pictures.append(Picture(os.fspath(item), path, _pool(_names(pool_by), path)))
-    return _name_pools(pictures), notes
+    pictures = _name_pools(pictures)
+    _check_claims(pictures, _names(pool_by))
+    return pictures, notes
 
 
 def _names(pool_by: PoolBy) -> list[str]:

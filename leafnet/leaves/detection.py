@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafnet.images import Box, Picture, UnreadableImage
+from leafnet.images import Box, MultiscaleImage, UnreadableImage
 from leafnet.leaves.instances import CLEAR, LIKELY, POSSIBLE, Detection, look
 
 MOST_LEAVES = 1000
@@ -32,7 +32,7 @@ class Detections(NamedTuple):
     is_guess: bool  # Nothing looked much like a leaf.
 
 
-def detect(picture: Picture) -> Detections:
+def detect(picture: MultiscaleImage) -> Detections:
     """Raises `UnreadableImage` if there are too many leaves."""
     whole, full_side = (0, 0, *picture.size), math.sqrt(picture.size[0] * picture.size[1])
     side = first_side = np.clip(full_side, CLOSE_SIDE, WHOLE_SIDE)
@@ -54,14 +54,14 @@ def detect(picture: Picture) -> Detections:
     return Detections(found, is_plain, maps.plant > LIKELY, is_guess)
 
 
-def _guess(picture: Picture, side: float) -> list[Detection]:
+def _guess(picture: MultiscaleImage, side: float) -> list[Detection]:
     """The largest thing that is a leaf with the benefit of the doubt, if there is one."""
     largest = look(picture, (0, 0, *picture.size), side, BENEFIT)[1][:1]
     confirmed = [each for each in _settled(largest, picture, BENEFIT)[:1] if each.score > LIKELY]
     return confirmed or (largest if _are_clear(largest) else [])
 
 
-def _settled(candidates: list[Detection], picture: Picture, bias: float = 0) -> list[Detection]:
+def _settled(candidates: list[Detection], picture: MultiscaleImage, bias: float = 0) -> list[Detection]:
     """What each candidate turns out to be, largest first: one leaf, several, a part of another, or a doubt."""
     found: list[Detection] = []
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from leafnet.images import ImageSource, Picture
+from leafnet.images import ImageSource, MultiscaleImage
 from leafnet.leaves.detection import Detections, detect
 from leafnet.leaves.instances import LIKELY, POSSIBLE, Detection
 from leafnet.leaves.outlines import Leaf, outline_mask
@@ -54,7 +54,7 @@ class Sheet:
         problems: What is wrong with the photo, in plain words.
     """
 
-    picture: Picture
+    picture: MultiscaleImage
     is_plain: bool
     is_plant: bool
     ground: tuple[int, int, int]
@@ -92,7 +92,7 @@ def find_leaves(source: ImageSource, most_side: float = np.inf) -> Sheet:
     >>> len(sheet.leaves), sheet.is_plain, sheet.problems
     (1, True, [])
     """
-    picture = Picture(source, LEAST_SIDE)
+    picture = MultiscaleImage(source, LEAST_SIDE)
     detections = detect(picture)
     leaves: list[Leaf] = []
     left_out: list[LeftOut] = []
@@ -142,7 +142,7 @@ def _reason_to_leave_out(
     return SCRAP if share < LEAST_SHARE else None
 
 
-def _ground(picture: Picture, leaves: list[Leaf]) -> tuple[int, int, int]:
+def _ground(picture: MultiscaleImage, leaves: list[Leaf]) -> tuple[int, int, int]:
     pixels, covered = picture.region(64 / max(picture.size))
     bare = pixels[outline_mask([leaf.outline for leaf in leaves], pixels, covered) == 0]
     red, green, blue = np.median(bare if len(bare) else pixels[0], axis=0).astype(int).tolist()

@@ -7,7 +7,7 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from leafnet.images import Box, Picture
+from leafnet.images import Box, MultiscaleImage
 from leafnet.leaves.colours import frequency_odds, logit, sigmoid, sure_weights
 from leafnet.leaves.network import Maps, segment
 
@@ -61,7 +61,7 @@ def overlap(one: Box, other: Box) -> bool:
     return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
 
 
-def look(picture: Picture, window: Box, side: float, bias: float = 0) -> tuple[Maps, list[Detection]]:
+def look(picture: MultiscaleImage, window: Box, side: float, bias: float = 0) -> tuple[Maps, list[Detection]]:
     """The network's maps of a part of the picture, and what is in them, largest first.
 
     `bias` is added to the log odds of leaf.

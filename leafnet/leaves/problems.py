@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from leafnet.images import Box, Picture
+from leafnet.images import Box, MultiscaleImage
 from leafnet.leaves.network import resized
 from leafnet.leaves.outlines import Leaf
 
@@ -14,7 +14,7 @@ JUDGED_SIDE = 224  # Blur is judged at the size that a network sees.
 MOST_BLUR = 2.0
 
 
-def leaf_problems(picture: Picture, leaves: list[Leaf]) -> list[str]:
+def leaf_problems(picture: MultiscaleImage, leaves: list[Leaf]) -> list[str]:
     """`leaves` has the largest first."""
     problems = []
     if any(_is_cut(leaf, picture.size) for leaf in leaves):
@@ -27,7 +27,7 @@ def leaf_problems(picture: Picture, leaves: list[Leaf]) -> list[str]:
     return problems
 
 
-def whole_photo_problems(picture: Picture, is_empty: bool) -> list[str]:
+def whole_photo_problems(picture: MultiscaleImage, is_empty: bool) -> list[str]:
     if max(picture.size) < LEAST_PIXELS:
         return ["the photo is too small to show any detail"]
     if is_empty:
@@ -50,7 +50,7 @@ def _is_cut(leaf: Leaf, size: tuple[int, int]) -> bool:
     return bool(contact.max() > max(0.6 * leaf.area / max(length, 1), 0.04 * length))
 
 
-def _is_blurred(picture: Picture, box: Box) -> bool:
+def _is_blurred(picture: MultiscaleImage, box: Box) -> bool:
     """Whether even the sharpest edges in and around the box are wide.
 
     Blurring an edge of width s by t lowers its slope by the ratio r = s / sqrt(s^2 + t^2), so s = t r / sqrt(1 - r^2).

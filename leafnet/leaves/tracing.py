@@ -7,7 +7,7 @@ resolution in the narrow band that is still in doubt.
 import cv2
 import numpy as np
 
-from leafnet.images import Box, Picture
+from leafnet.images import Box, MultiscaleImage
 from leafnet.leaves.colours import (
     contrast_odds,
     could_be_shadow,
@@ -29,7 +29,7 @@ HOLE_TOLERANCE = 0.06  # A hole has the ground's colour, to within this share of
 SQUARE = np.ones((3, 3), np.uint8)
 
 
-def trace(detection: Detection, picture: Picture, most_side: float = np.inf) -> Leaf | None:
+def trace(detection: Detection, picture: MultiscaleImage, most_side: float = np.inf) -> Leaf | None:
     """The leaf at full resolution, or in about `most_side` pixels if that is less. None if nothing is left of it."""
     scale = min(1, most_side / max(np.subtract(detection.box[2:], detection.box[:2])))
     pixels, covered = picture.region(scale, detection.patch)

@@ -1,6 +1,7 @@
 """The species benchmarks: those of the taxonomic paper, and those in use today."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -71,11 +72,7 @@ class ObservationBenchmark(Benchmark):
         if unknown := set(self.organs) - (known := set(self._organ_of_image)):
             choices = listing(sorted(known - {""}), 20) or "none, since its metadata is missing"
             raise LeafnetError(f"{self.title} has no organ {listing(sorted(unknown))}. It has: {choices}.")
-        records = (
-            Record(whole.paths[row], whole.taxonomy.lineages[whole.labels[row]], whole.splits[row], whole.groups[row])
-            for row, organ in enumerate(self._organ_of_image)
-            if organ in self.organs
-        )
+        records = compress(whole.records(), (organ in self.organs for organ in self._organ_of_image))
         index = Index.from_records(whole.root, whole.taxonomy.ranks, records, f"{self.title}, {listing(self.organs)}")
         index.warnings = whole.warnings
         return index
