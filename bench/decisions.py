@@ -92,10 +92,7 @@ def run_set(tallies, data, name, draws):
     recipe = tallies.recipe
     photos = recipe.photos(data / name, part_of_trees if name == "trees103" else None)
     domains = np.unique(photos.domains)
-    # leafsnap15's groups are specimens, of which a species has too few, so its photos count as plants.
-    plants = np.array(photos.store.pictures) if len(domains) > 1 else photos.plants
-    if len(domains) > 1:
-        photos.index.groups = [""] * len(plants)
+    plants = photos.plants if any(photos.index.groups) or len(domains) == 1 else np.array(photos.store.pictures)
     for count in PLANTS[name]:
         for draw in range(draws):
             random, is_usual = np.random.default_rng([draw, count]), photos.domains == domains[draw % len(domains)]
