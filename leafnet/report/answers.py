@@ -78,7 +78,7 @@ def check_output(output: Path, inputs: Iterable[str | os.PathLike[str]]) -> None
 def show_photo(name: str, source: images.ImageSource, outlines: Sequence[np.ndarray]) -> ShownPhoto:
     """A small copy of a photo, and close views of its first leaves. An unreadable photo has no picture."""
     try:
-        picture = images.Picture(source, PHOTO_SIDE)
+        picture = images.MultiscaleImage(source, PHOTO_SIDE)
         small = Image.fromarray(picture.pixels(PHOTO_SIDE / max(picture.size)))
         small.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
         leaves = [_close_view(picture, outline) for outline in outlines[:MOST_LEAVES]]
@@ -88,7 +88,7 @@ def show_photo(name: str, source: images.ImageSource, outlines: Sequence[np.ndar
     return ShownPhoto(name, to_jpeg(np.asarray(small)), thinned, leaves)
 
 
-def _close_view(picture: images.Picture, outline: np.ndarray) -> bytes:
+def _close_view(picture: images.MultiscaleImage, outline: np.ndarray) -> bytes:
     low, high = outline.min(axis=0) * picture.size, outline.max(axis=0) * picture.size
     side = max(float((high - low).max()), 1.0)
     left, top, right, bottom = np.concatenate([low - 0.06 * side, high + 0.06 * side]).tolist()
