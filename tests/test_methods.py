@@ -206,6 +206,16 @@ def test_a_method_keeps_to_the_device_and_reads_no_value_back(method):
     assert loss_terms(method(step), method)["loss"].is_meta and step.unaltered().features.is_meta
 
 
+def test_a_method_that_spoils_the_images_or_ignores_the_criterion_is_told_so():
+    class InPlace(Method):
+        def forward(self, step):
+            step.images[:, :, :8] = 0
+            return cross_entropy(step.run(step.images).logits, step.labels)
+
+    with pytest.raises(LeafnetError, match="in place"), pytest.warns(UserWarning, match=r"step\.criterion"):
+        fit(tiny(method=InPlace()))
+
+
 def test_a_training_step_that_would_freeze_the_bank_is_refused():
     class Own(LeafClassifier):
         def training_step(self, batch, batch_index):

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from leafnet.card import ModelCard
@@ -395,6 +396,8 @@ class LeafClassifier(LightningModule):
             terms = {"loss": step.criterion(step.run(step.images), labels)}
         else:
             terms = loss_terms(self.method(step), self.method)
+            if not step.used_criterion:
+                rank_zero_warn("The method did not call step.criterion, so the run records a criterion that is unused.")
         if not self._pending or self._pending[-1][1] is not labels:  # L-BFGS takes one batch several times.
             output = step.unaltered()
             self._pending.append((output.features.detach(), labels))

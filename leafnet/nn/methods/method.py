@@ -48,6 +48,8 @@ class Step:
         self.labels, self.network, self.taxonomy = labels, network, taxonomy
         self._criterion, self._seed, self._fast_pass = criterion, seed, fast_pass
         self._unaltered: Output | None = None
+        self._images_version = self.images._version  # torch counts a tensor's changes in place.
+        self.used_criterion = False
         self._criterion_terms: dict[str, list[Tensor]] = defaultdict(list)
 
     def run(self, images: Tensor, maps: bool = False) -> Output:
@@ -72,6 +74,7 @@ class Step:
         """The run's criterion, as one number. Its named terms are logged as their mean over the step's calls."""
         extras = {"features": output.features, "bank": self.network.bank, "taxonomy": self.taxonomy}
         terms = loss_terms(call_criterion(self._criterion, output.logits, labels, **extras), self._criterion)
+        self.used_criterion = True
         for name in terms:
             if name != "loss":
                 self._criterion_terms[name].append(terms[name].detach())
@@ -103,6 +106,8 @@ class Step:
 
         If the method has not run them, they get a pass of their own that leaves no trace in the network.
         """
+        if self.images._version != self._images_version:
+            raise LeafnetError("The method changed step.images in place, and the bank follows them. Change a clone.")
         if self._unaltered is None:
             with evaluation_mode(self.network):
                 self._unaltered = Output(*self.network(self.images))
