@@ -5,6 +5,7 @@ They lie in a model's folder as `references.zip`, apart from the checkpoint, and
 
 import base64
 import io
+import math
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ REFERENCES_PROPERTY = "references"
 SIDE = 176
 PER_CLASS = 3
 MANY_CLASSES = 1000  # Beyond this, one picture a class keeps the file small.
+WHOLE_PHOTOS = ""  # The name under which a few uncut training photos are kept. No class has it.
 
 
 def to_jpeg(pixels: np.ndarray) -> bytes:
@@ -95,6 +97,11 @@ class References:
         for _, row in sorted(turns):
             if len(self._pictures[names[row]]) < places:
                 self._pictures[names[row]].append(to_jpeg(load_square(load(row), SIDE, "pad")))
+        return self
+
+    def add_whole_photos(self, files: Sequence[Path]) -> "References":
+        """Keep a few of the training photos uncut, from all through the list, to show how they were taken."""
+        self._pictures[WHOLE_PHOTOS] = list(files[:: math.ceil(len(files) / PER_CLASS)])
         return self
 
     def save(self, folder: Path) -> None:

@@ -9,6 +9,9 @@ from leafnet.leaves.outlines import Leaf
 
 NO_LEAF = "no leaf was found"
 BLURRED = "the photo is blurred"
+CUT = "a leaf is cut by the edge of the photo"
+SMALL = "a leaf is too small to show its detail"
+SPOILING = (BLURRED, CUT, SMALL)  # Taking the photo again puts these right.
 LEAST_PIXELS = 40
 JUDGED_SIDE = 224  # Blur is judged at the size that a network sees.
 MOST_BLUR = 2.0
@@ -18,9 +21,9 @@ def leaf_problems(picture: MultiscaleImage, leaves: list[Leaf]) -> list[str]:
     """`leaves` has the largest first."""
     problems = []
     if any(_is_cut(leaf, picture.size) for leaf in leaves):
-        problems.append("a leaf is cut by the edge of the photo")
+        problems.append(CUT)
     if any(np.ptp(leaf.outline, axis=0).max() < LEAST_PIXELS for leaf in leaves):
-        problems.append("a leaf is too small to show its detail")
+        problems.append(SMALL)
     # The largest leaves stand for the rest, since one camera took them all.
     if all(_is_blurred(picture, leaf.box) for leaf in leaves[:3]):
         problems.append(BLURRED)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,23 +13,29 @@ from leafnet.errors import LeafnetError
 from leafnet.inference.answers import MIXED, Answer
 from leafnet.inference.inputs import Picture
 from leafnet.inference.outputs import TABLE_SUFFIXES, check_table_file
-from leafnet.inference.references import SIDE, References, to_jpeg
+from leafnet.inference.references import SIDE, WHOLE_PHOTOS, References, to_jpeg
 from leafnet.inference.verify import TagCheck
+from leafnet.leaves.problems import SPOILING
 from leafnet.overwrite import check_overwrite
 
 PHOTO_SIDE = 480
 MOST_PHOTOS, MOST_LEAVES, MOST_CANDIDATES = 6, 3, 3
 OUTLINE_POINTS = 200
+NEW_SETUP = "unlike the training photos"  # Every note on a change of set-up has these words.
 
 
 @dataclass
 class ShownPhoto:
-    """`picture` and `leaves` are JPEGs. `outlines` are lists of x, y, as fractions of the picture."""
+    """`picture` and `leaves` are JPEGs. `outlines` are lists of x, y, as fractions of the picture.
+
+    `fault` says why the photo had no part in the answer.
+    """
 
     name: str
     picture: bytes | None = None
     outlines: list[list[list[float]]] = field(default_factory=list)
     leaves: list[bytes] = field(default_factory=list)
+    fault: str = ""
 
 
 @dataclass
@@ -42,15 +48,20 @@ class Candidate:
 
 @dataclass
 class Card:
-    """All that a page shows of one plant or photo. `status` is its verdict, or its outcome."""
+    """All that a page shows of one plant or photo. `status` is its verdict, or its outcome.
+
+    `trust` is the one message on how far to trust the headline, and `advice` the one thing to do, if there is any.
+    `training_photos` are shown where that is to take the photo as they were taken.
+    """
 
     name: str
     status: str
     headline: str
-    detail: str
-    notes: list[str]
+    trust: str
+    advice: str
     photos: list[ShownPhoto]
     candidates: list[Candidate]
+    training_photos: list[bytes]
 
     @property
     def leaves(self) -> list[bytes]:
@@ -84,8 +95,11 @@ def show_photo(name: str, source: images.ImageSource, outlines: Sequence[np.ndar
         leaves = [_close_view(picture, outline) for outline in outlines[:MOST_LEAVES]]
     except images.UnreadableImage:
         return ShownPhoto(name)
-    thinned = [outline[:: 1 + len(outline) // OUTLINE_POINTS].astype(float).round(4).tolist() for outline in outlines]
-    return ShownPhoto(name, to_jpeg(np.asarray(small)), thinned, leaves)
+    return ShownPhoto(name, to_jpeg(np.asarray(small)), thinned(outlines), leaves)
+
+
+def thinned(outlines: Sequence[np.ndarray]) -> list[list[list[float]]]:
+    return [outline[:: 1 + len(outline) // OUTLINE_POINTS].astype(float).round(4).tolist() for outline in outlines]
 
 
 def _close_view(picture: images.MultiscaleImage, outline: np.ndarray) -> bytes:
@@ -95,43 +109,36 @@ def _close_view(picture: images.MultiscaleImage, outline: np.ndarray) -> bytes:
     return to_jpeg(images.load_square(picture.pixels(SIDE / side, (left, top, right, bottom)), SIDE, "pad"))
 
 
-def _photos(answered: Sequence[tuple[Picture, Answer]]) -> list[ShownPhoto]:
-    readable = [(picture, answer) for picture, answer in answered if not answer.error]
-    return [show_photo(picture.name, picture.source, answer.outlines) for picture, answer in readable[:MOST_PHOTOS]]
-
-
-def _notes(answered: Sequence[tuple[Picture, Answer]]) -> list[str]:
-    notes = []
-    for picture, answer in answered:
+def _photos(answered: Sequence[tuple[Picture, Answer]], most: int) -> list[ShownPhoto]:
+    """The first photos, and every one that had no part in the answer."""
+    shown = []
+    for place, (picture, answer) in enumerate(answered):
         if answer.error:
-            notes.append(f"{picture.name} could not be read: {answer.error}.")
-        elif answer.photo_note:
-            prefix = f"{picture.name}: " if len(answered) > 1 else "About this photo: "
-            notes.append(f"{prefix}{answer.photo_note.rstrip('.')}.")
-    return notes
+            shown.append(ShownPhoto(picture.name, fault=f"could not be read: {answer.error}"))
+        elif place < most or _is_empty(answer):
+            photo = show_photo(picture.name, picture.source, answer.outlines)
+            shown.append(replace(photo, fault=answer.summary if _is_empty(answer) else ""))
+    return shown
 
 
-def in_words(answer: Answer) -> tuple[str, str]:
-    """An answer as a headline, and a sentence on what to do next."""
-    if answer.verdict == "error":
-        return "This file could not be read.", "Choose a photo, such as a JPEG or PNG file."
-    if answer.label is None:
-        return "No leaf was found.", "Lay the leaves apart on a plain sheet, and take the photo again."
-    if answer.verdict == "identified":
-        return f"This is {answer.label}.", ""
-    if answer.verdict == "unknown":
-        return (
-            "This is not like any plant that the model knows.",
-            "Keep a sample, and ask someone who knows the plants.",
-        )
-    if answer.summary == MIXED:
-        return "These leaves seem to be of different plants.", "Photograph each plant by itself."
-    names = answer.shortlist or [answer.label]
-    guess = " or ".join(names) if len(names) <= MOST_CANDIDATES else f"{names[0]}, but {len(names) - 1} others also fit"
-    return f"Not sure. It may be {guess}.", "Compare the leaves below, or photograph more leaves of the same plant."
+def _is_empty(answer: Answer) -> bool:
+    return answer.verdict == "unknown" and answer.label is None
 
 
-def answer_card(name: str, answered: Sequence[tuple[Picture, Answer]], references: References) -> Card:
+def _remedy(answers: Sequence[Answer], training_photos: list[bytes]) -> tuple[str, str, list[bytes]] | None:
+    """What in the photos may be the cause of a doubt, what to do about it, and any training photos to go by."""
+    notes = [note for each in answers if not _is_empty(each) for note in each.photo_note.split("; ")]
+    if faults := [note for note in notes if note in SPOILING]:
+        return f"{faults[0].capitalize()}.", "Take that photo again.", []
+    # She cannot follow this advice without seeing them.
+    if training_photos and (changes := [note for note in notes if NEW_SETUP in note]):
+        return f"{changes[0].capitalize()}.", "Take another photo like the training photos below.", training_photos
+    return None
+
+
+def answer_card(
+    name: str, answered: Sequence[tuple[Picture, Answer]], references: References, most_photos: int = MOST_PHOTOS
+) -> Card:
     """The card of one photo, or of the photos that were pooled into one answer."""
     answers = [answer for _, answer in answered]
     answer = min(answers, key=lambda each: (each.label is None, each.verdict == "error"))
@@ -142,10 +149,39 @@ def answer_card(name: str, answered: Sequence[tuple[Picture, Answer]], reference
         for name, probability in best
         if name == answer.label or name in answer.shortlist or answer.verdict != "identified"
     ]
-    return Card(name, answer.verdict, *in_words(answer), _notes(answered), _photos(answered), candidates)
+    headline, trust, advice = in_words(answer)
+    training_photos: list[bytes] = []
+    # The confidence already allows for the set-up, so an answer that is identified needs no word of it.
+    is_in_doubt = answer.verdict == "uncertain" and answer.summary != MIXED and bool(answer.shortlist)
+    if is_in_doubt and (remedy := _remedy(answers, references.of(WHOLE_PHOTOS))):
+        trust, advice, training_photos = remedy
+    photos = _photos(answered, most_photos)
+    return Card(name, answer.verdict, headline, trust, advice, photos, candidates, training_photos)
 
 
-def check_card(check: TagCheck, references: References) -> Card:
+def in_words(answer: Answer) -> tuple[str, str, str]:
+    """An answer as a headline, a sentence on how far to trust it, and one on what to do."""
+    if answer.verdict == "error":
+        return "No photo could be read.", "", "Choose a photo, such as a JPEG or PNG file."
+    if answer.label is None:
+        return "No leaf was found.", "", "Take a photo of the leaves lying apart on a plain sheet."
+    if answer.verdict == "identified":
+        return f"This is {answer.label}.", "Such answers are meant to be right at least 95 times in 100.", ""
+    if answer.verdict == "unknown":
+        headline = "This is not like any plant that the model knows."
+        return headline, "The names below are only the nearest.", "Keep a sample for someone who knows the plants."
+    if answer.summary == MIXED:
+        headline = "These leaves seem to be of different plants."
+        return headline, "No one name fits them all.", "Leave out the leaves that are not of this plant."
+    if not (names := answer.shortlist):
+        trust = "This model learnt from too few photos to know when it is right."
+        return f"Not sure. It may be {answer.label}.", trust, "Compare the leaves below."
+    guess = " or ".join(names) if len(names) <= MOST_CANDIDATES else f"{names[0]}, but {len(names) - 1} others also fit"
+    trust = "The leaves do not settle it." if len(names) > 1 else "No other name fits, but the match is not close."
+    return f"Not sure. It may be {guess}.", trust, "Photograph more leaves of this plant."
+
+
+def check_card(check: TagCheck, references: References, most_photos: int = MOST_PHOTOS) -> Card:
     """The card of a tag check: the plant, then the class on its tag, then the better match."""
     headline = {
         "agrees": f"The leaves agree with the tag {check.claim}.",
@@ -159,6 +195,8 @@ def check_card(check: TagCheck, references: References) -> Card:
         candidates.append(Candidate(claimed, check.claim_probability, references.of(claimed), "On the tag"))
     if check.label and check.label != claimed:
         candidates.append(Candidate(check.label, check.confidence, references.of(check.label), "Best match"))
-    return Card(
-        check.name, check.outcome, headline, check.reason, _notes(check.photos), _photos(check.photos), candidates
-    )
+    # The reasons of the other outcomes end with what to do.
+    advice = "Look at the plant before you change its tag." if check.outcome == "contradicts" else ""
+    training_photos = references.of(WHOLE_PHOTOS) if NEW_SETUP in check.reason else []
+    photos = _photos(check.photos, most_photos)
+    return Card(check.name, check.outcome, headline, check.reason, advice, photos, candidates, training_photos)

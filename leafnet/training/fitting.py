@@ -213,7 +213,10 @@ def _write_aids(run: RunFolder, model: LeafClassifier, data: LightningDataModule
     if isinstance(data, LeafDataModule):
         dataset = data.dataset(data.rows("train"))
         names = [data.taxonomy.classes[label] for label in dataset.index.labels]
-        References().add(names, dataset.index.groups, dataset.first_square).save(run.path)
+        references = References().add(names, dataset.index.groups, dataset.first_square)
+        if dataset.preprocessing.find_leaves:
+            references.add_whole_photos([dataset.index.root / path for path in dataset.index.paths])
+        references.save(run.path)
 
 
 def _write(run: RunFolder, results: Results, tables: dict[Path, Any], parent: str | None) -> None:
