@@ -243,6 +243,15 @@ def holds_image(file: Path) -> bool:
         return False
 
 
+def decoded_pixels(contents: bytes) -> int:
+    """About how many pixels finding a file's leaves will decode, from its header. It is 0 if that cannot be read."""
+    try:
+        with _open(contents) as image:
+            return image.width * image.height // (4 if isinstance(image, JpegImageFile) else 1)  # At half its size.
+    except Exception:  # As above.
+        return 0
+
+
 @cache
 def _set_up_pillow() -> None:
     """Pillow has these settings only for the whole process, so they wait until leafnet first opens a file."""

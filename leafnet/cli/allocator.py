@@ -17,6 +17,19 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, (1 << 31) - 1)
 
 
+def share_one_heap() -> None:
+    """Have threads that start later use glibc's main heap, the only one that `return_freed_memory` empties fully."""
+    if platform.libc_ver()[0] == "glibc":
+        arena_max = -8
+        ctypes.CDLL(None).mallopt(arena_max, 1)
+
+
+def return_freed_memory() -> None:
+    """Hand back what `keep_freed_memory` kept, as a server must between its requests."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def collect_garbage_seldom() -> None:
     """Importing torch and Lightning makes a million lasting objects. Searching them again and again takes seconds."""
     gc.set_threshold(50_000)

@@ -28,7 +28,9 @@ class ScoredPhoto(NamedTuple):
     embeddings: np.ndarray
 
     def leaf(self, row: int) -> "ScoredPhoto":
-        rows = slice(row, row + 1)
+        return self.take(slice(row, row + 1))
+
+    def take(self, rows: np.ndarray | slice) -> "ScoredPhoto":
         return ScoredPhoto(self.finding, self.evidence.take(rows), self.unfamiliar[rows], self.embeddings[rows])
 
     def note(self, card: ModelCard) -> str:

@@ -1,22 +1,19 @@
-"""The page, and the two requests that it makes: for an answer, and for a table. The server remembers nothing."""
+"""The page and its requests. The browser keeps the plants, and the server only those that it is told to save."""
 
 import io
-import threading
 from pathlib import Path
 from typing import Any
 
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
+from leafnet.errors import LeafnetError
 from leafnet.files import as_written
 from leafnet.images import SUFFIXES
-from leafnet.inference.identifier import Identifier
-from leafnet.inference.inputs import Picture, Pool
-from leafnet.inference.references import References
-from leafnet.inference.verify import check_tags
-from leafnet.report.answers import answer_card, check_card
 from leafnet.report.page import templates
 from leafnet.serve.guard import protect
+from leafnet.serve.plants import Lanes, ServedModel, Upload
+from leafnet.serve.saving import SavedPlants
 from leafnet.tables import csv_text, write_workbook
 
 MOST_BYTES = 100_000_000
@@ -26,7 +23,11 @@ WORKBOOK_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml.she
 
 
 def create_app(
-    model: str | Path, secret: str | None = None, device: str | None = None, most_bytes: int = MOST_BYTES
+    model: str | Path,
+    secret: str | None = None,
+    device: str | None = None,
+    most_bytes: int = MOST_BYTES,
+    save: str | Path | None = None,
 ) -> Flask:
     """A WSGI application that answers with one model.
 
@@ -34,14 +35,14 @@ def create_app(
         model: A run folder, a checkpoint or an exported file.
         secret: What a browser must show to be let in. Without one, only requests to a loopback name are answered.
         most_bytes: The most that one plant's photos may hold.
+        save: A folder for the plants whose names a person confirms or corrects. Without one, nothing is kept.
 
     Example:
         waitress.serve(create_app("runs/vines"), host="127.0.0.1", port=8000)
     """
-    identifier = Identifier(model, device)
-    references = References.open(model, identifier.engine)
-    # One plant at a time: the network uses every core, and a large scan takes much memory.
-    busy = threading.Lock()
+    served, lanes = ServedModel(model, device), Lanes()
+    taxonomy = served.identifier.taxonomy
+    saved = None if save is None else SavedPlants(Path(save).expanduser(), taxonomy)
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = most_bytes + FORM_BYTES
     app.json.sort_keys = False  # type: ignore[attr-defined]
@@ -49,32 +50,34 @@ def create_app(
 
     @app.get("/")
     def page() -> str:
-        values = {"taxonomy": identifier.taxonomy, "notes": identifier.notes, "suffixes": sorted(SUFFIXES)}
-        title = Path(model).resolve().name.removesuffix(".onnx")
-        return as_written(templates().get_template("serve.html").render(values, title=title, most_bytes=most_bytes))
+        limits = {"most_bytes": most_bytes, "most_photos": MOST_PHOTOS, "suffixes": sorted(SUFFIXES)}
+        return as_written(templates().get_template("serve.html").render(limits, title=served.name))
+
+    @app.get("/model")
+    def describe_model() -> dict[str, Any]:
+        """The page asks every few seconds, and is sent the classes only when it has those of another model."""
+        brief = {"digest": served.digest, "name": served.name, "saves": saved is not None}
+        if request.args.get("known") == served.digest:
+            return brief
+        return brief | {"classes": taxonomy.classes, "ranks": taxonomy.ranks, "notes": served.identifier.notes}
 
     @app.post("/answer")
     def answer() -> dict[str, Any]:
-        files, tag = request.files.getlist("photos"), request.form.get("tag", "")
-        if not 1 <= len(files) <= MOST_PHOTOS:
-            abort(400, f"Send from 1 to {MOST_PHOTOS} photos of a plant.")
-        names = [file.filename or "photo" for file in files]
-        pool = Pool(("upload",), ", ".join(names))
-        pictures = [Picture(name, file.read(), pool) for name, file in zip(names, files, strict=True)]
-        with busy:
-            if tag:
-                (check,) = check_tags(identifier, pictures, [tag] * len(pictures))
-                card, rows = check_card(check, references), [check.to_row()]
-            else:
-                answers = list(identifier.stream(pictures))
-                card = answer_card(pool.name, list(zip(pictures, answers, strict=True)), references)
-                rows = [each.to_row() for each in answers]
-        plant = request.form.get("plant", type=int)
-        rows = [{"plant": plant, "path": row["path"]} | row for row in rows]
-        for row in rows:
-            row.pop("group", None)
-        html = templates().from_string('{% import "card.html" as cards %}{{ cards.show(card) }}').render(card=card)
-        return {"html": html, "rows": rows}
+        uploads = _uploads()
+        with lanes.of(uploads):
+            return served.answer(uploads, request.form.get("tag", ""))
+
+    @app.route("/saved/<key>", methods=["PUT", "DELETE"])
+    def save_plant(key: str) -> dict[str, Any]:
+        if saved is None:
+            abort(409, "This server saves nothing. Start it with --save and a folder.")
+        if request.method == "DELETE":
+            saved.remove(key)
+            return {}
+        uploads = _uploads()
+        with lanes.of(uploads):
+            saved.put(key, request.form.get("plant") or key, request.form.getlist("lineage"), uploads)
+        return {}
 
     @app.post("/table.<any(csv, xlsx):kind>")
     def table(kind: str) -> Response:
@@ -98,7 +101,23 @@ def create_app(
             text = error.description or error.name
         return Response(text, error.code, mimetype="text/plain")
 
+    @app.errorhandler(LeafnetError)
+    def as_refusal(error: LeafnetError) -> Response:
+        return Response(as_written(str(error)), 422, mimetype="text/plain")
+
     return app
+
+
+def _uploads() -> list[Upload]:
+    """The request's `photos`. Each may have a `left_out` field, such as "0 2"."""
+    files = request.files.getlist("photos")
+    if not 1 <= len(files) <= MOST_PHOTOS:
+        abort(400, f"Send from 1 to {MOST_PHOTOS} photos of a plant.")
+    try:
+        left_out = [frozenset(map(int, text.split())) for text in request.form.getlist("left_out") or [""] * len(files)]
+        return [Upload(file.filename or "", file.stream, leaves) for file, leaves in zip(files, left_out, strict=True)]
+    except ValueError:
+        abort(400, "Give the numbers of the leaves to leave out, once for each photo.")
 
 
 def _is_row(row: object) -> bool:

@@ -9,9 +9,13 @@ from werkzeug import Response
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 COOKIE_SECONDS = 30 * 24 * 3600
+NEW_KEY = (
+    "Scan the code that leafnet serve shows, or open the whole address that it printed. Its key changes at each start. "
+    "The plants in this browser are kept."
+)
 HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; connect-src 'self'; img-src data:; "
-    "style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; connect-src 'self'; img-src data: blob:; "
+    "style-src 'self' 'unsafe-inline'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-store",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
@@ -59,5 +63,5 @@ def _admit_by_secret(secret: str) -> Response | None:
         response.set_cookie(cookie, secret, COOKIE_SECONDS, httponly=True, samesite="Lax")
         return response
     if not is_secret(request.cookies.get(cookie, "")):
-        abort(403, "Open the whole address that leafnet serve printed, with its key. The key changes at each start.")
+        abort(403, NEW_KEY)
     return None
