@@ -64,34 +64,38 @@ def _guess(picture: MultiscaleImage, side: float) -> list[Detection]:
 def _settled(candidates: list[Detection], picture: MultiscaleImage, bias: float = 0) -> list[Detection]:
     """What each candidate turns out to be, largest first: one leaf, several, a part of another, or a doubt."""
     found: list[Detection] = []
-
-    def settle(candidate: Detection, first_score: float, looks: int) -> None:
-        if candidate.area < (DUST * max(picture.size)) ** 2:
-            return
-        if any(candidate.share_in(other) > 0.5 and other.score >= min(candidate.score, LIKELY) for other in found):
-            return
-        window = _window(candidate.box, picture.size)
-        step = math.sqrt((window[2] - window[0]) * (window[3] - window[1])) / CLOSE_SIDE
-        is_small = math.sqrt(candidate.step.prod()) > LEAST_GAIN * max(step, 0.5)
-        if not looks or not (is_small or candidate.is_partial):
-            found.append(candidate)
-            return
-        _, seen = look(picture, window, CLOSE_SIDE, bias)
-        parts = [each for each in seen if each.share_in(candidate) > 0.5 or candidate.share_in(each) > 0.3]
-        # The more of it the earlier view showed, the more that view counts.
-        weight = min(max(candidate.area / float(candidate.step.prod()) / WELL_SEEN, 0.3), 0.9)
-        if sum(part.area for part in parts) < LEAST_CONFIRMED * candidate.area:
-            found.append(replace(candidate, score=max(weight * candidate.score, POSSIBLE * (candidate.score > LIKELY))))
-            return
-        weight = max(weight, 0.5)
-        for part in parts:
-            settle(replace(part, score=first_score**weight * part.score ** (1 - weight)), first_score, looks - 1)
-
     _check_count(candidates)
     for candidate in candidates:
-        settle(candidate, candidate.score, MOST_LOOKS)
+        _settle(candidate, candidate.score, MOST_LOOKS, found, picture, bias)
         _check_count(found)
     return sorted(found, key=lambda each: -each.area)
+
+
+def _settle(
+    candidate: Detection, first_score: float, looks: int, found: list[Detection], picture: MultiscaleImage, bias: float
+) -> None:
+    """Add what a candidate is to `found`. As a closure that calls itself, this would keep the picture in memory."""
+    if candidate.area < (DUST * max(picture.size)) ** 2:
+        return
+    if any(candidate.share_in(other) > 0.5 and other.score >= min(candidate.score, LIKELY) for other in found):
+        return
+    window = _window(candidate.box, picture.size)
+    step = math.sqrt((window[2] - window[0]) * (window[3] - window[1])) / CLOSE_SIDE
+    is_small = math.sqrt(candidate.step.prod()) > LEAST_GAIN * max(step, 0.5)
+    if not looks or not (is_small or candidate.is_partial):
+        found.append(candidate)
+        return
+    _, seen = look(picture, window, CLOSE_SIDE, bias)
+    parts = [each for each in seen if each.share_in(candidate) > 0.5 or candidate.share_in(each) > 0.3]
+    # The more of it the earlier view showed, the more that view counts.
+    weight = min(max(candidate.area / float(candidate.step.prod()) / WELL_SEEN, 0.3), 0.9)
+    if sum(part.area for part in parts) < LEAST_CONFIRMED * candidate.area:
+        found.append(replace(candidate, score=max(weight * candidate.score, POSSIBLE * (candidate.score > LIKELY))))
+        return
+    weight = max(weight, 0.5)
+    for part in parts:
+        score = first_score**weight * part.score ** (1 - weight)
+        _settle(replace(part, score=score), first_score, looks - 1, found, picture, bias)
 
 
 def _check_count(found: list[Detection]) -> None:
