@@ -114,8 +114,7 @@ def page(browser, request):
     page.on("pageerror", lambda error: faults.append(error))
     page.on("request", lambda sent: asked.append(sent.url))
     yield page
-    if folder := os.environ.get("LEAFNET_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
+    picture(page, request.node.name)
     width = page.evaluate("document.documentElement.scrollWidth")
     context.close()
     assert not faults and width <= request.param["viewport"]["width"]
@@ -146,6 +145,7 @@ def new_plant(page, name, *photos):
 
 def picture(page, name):
     if folder := os.environ.get("LEAFNET_SCREENSHOTS"):
+        page.evaluate("scrollTo(0, 0)")
         page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
 
 
@@ -284,7 +284,7 @@ def test_a_days_work_outlasts_a_reload_and_a_restart_and_ends_in_a_refit(page, s
     # Removing a plant takes it out of the folder too, and can be undone.
     tap(page, "Remove this plant")
     expect(page.locator("#count")).to_have_text("3 plants")
-    new_plant_number = page.get_attribute("#name", "placeholder")
+    expect(page.locator("#name")).to_have_attribute("placeholder", "Plant 5")
     tap(page, "Undo")
     expect(page.locator("#list")).to_contain_text("A4")
     expect(page.locator("#list")).not_to_contain_text("not saved")
@@ -293,9 +293,9 @@ def test_a_days_work_outlasts_a_reload_and_a_restart_and_ends_in_a_refit(page, s
     expect(named).to_contain_text("It is saved.")
     with page.expect_response(lambda response: response.request.method == "DELETE"):
         tap(page, "Remove this plant")
+    expect(page.locator("#notice")).to_contain_text("A5 was removed")
     page.fill("#name", "A6")
     expect(page.locator("#list")).to_contain_text("no photo yet")
-    assert new_plant_number == "Plant 5"
     assert [(row["verdict"], row["plant"], row["your_name"]) for row in table(page)] == [
         *[("identified", "A1", "Müller"), ("identified", "A2", "Gamay"), ("identified", "Plant 3", "")],
         *[("identified", "A4", "'=1+1"), ("unanswered", "A6", "")],

@@ -93,11 +93,9 @@ function showNaming(plant, answer, edit) {
   const model = server.model;
   byId("naming").hidden = !model?.saves || !plant.photos.length || Boolean(plant.lineage);
   byId("named").hidden = !plant.lineage;
-  if (plant.lineage) {
-    const state = needsSaving(plant) || !plant.saved ? "It is not saved yet." : "It is saved.";
-    byId("named").firstElementChild.textContent = `You named it ${plant.lineage.at(-1)}. ${state}`;
-    byId("named").lastElementChild.onclick = () => edit({lineage: null});
-  }
+  const state = needsSaving(plant) || !plant.saved ? "It is not saved yet." : "It is saved.";
+  byId("named").firstElementChild.textContent = plant.lineage ? `You named it ${plant.lineage.at(-1)}. ${state}` : "";
+  byId("named").lastElementChild.onclick = () => edit({lineage: null});
   if (!model?.saves) return;
   if (isNew("classes", model.digest)) byId("classes").replaceChildren(...model.classes.map(name => new Option(name, name)));
   const names = (answer?.names ?? [plant.tag]).filter(name => model.classes.includes(name));
