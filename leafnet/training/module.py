@@ -162,9 +162,6 @@ class LeafClassifier(LightningModule):
         self.save_hyperparameters(to_plain(settings), logger=False)
         if frozen:
             refuse_ignored_options(self.hparams)
-            for_training = ("method", "layer_decay", "stages", "head_init")
-            if ignored := [f"--model.{name}" for name in for_training if settings[name]]:
-                raise LeafnetError(f"A frozen recipe takes no gradient step, so it would ignore {listing(ignored)}.")
         self.lr: float | None = None  # Lightning's Tuner sets it. It then takes the place of the optimiser's rate.
         self.card: ModelCard | None = None
         self.evaluation: Evaluation | None = None

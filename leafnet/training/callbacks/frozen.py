@@ -46,6 +46,7 @@ def refuse_ignored_options(settings: Mapping[str, Any]) -> None:
         "scheduler_interval": "epoch",
         "bank_old_weight": 0.9,
         "compile": False,
+        **dict.fromkeys(["method", "layer_decay", "stages", "head_init"]),
     }
     changed = {name: value for name, value in to_plain(defaults).items() if not same_settings(settings[name], value)}
     _refuse([f"--model.{name}" for name in changed if settings[name] is not None])
