@@ -125,7 +125,13 @@ def load_model(file: Path) -> SavedModel:
     checkpoint = read_checkpoint(file)
     card = card_of(checkpoint["state_dict"], file)
     network = build_network(len(card.taxonomy), **card.network)
-    network.load_state_dict(network_state(checkpoint["state_dict"]))
+    try:
+        network.load_state_dict(network_state(checkpoint["state_dict"]))
+    except RuntimeError as error:
+        raise LeafnetError(
+            f"The weights in {file} do not fit its network. If the backbone is your own class, undo any edit to it. "
+            f"({' '.join(str(error).split())[:300]})"
+        ) from error
     return SavedModel(network.eval(), card, held_out_of(checkpoint))
 
 

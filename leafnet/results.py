@@ -9,6 +9,9 @@ from leafnet.statistics import mistake_notes, wilson_interval
 # The parts of results.json that hold scores, with their titles.
 PARTS = {"cross_validation": "Cross-validated on the training images", "val": "Validation", "test": "Test"}
 VERDICTS = ("identified", "uncertain", "unknown")
+# What a table calls the three accuracies, for a curator and for a researcher.
+PLAIN_NAMES = ("named rightly", "in the best five", "mean of the classes")
+TECHNICAL_NAMES = ("top-1", "top-5", "class-averaged")
 
 
 class Scores(TypedDict, total=False):
@@ -113,15 +116,15 @@ def verdict_rows(verdicts: Mapping[str, Mapping[str, int]]) -> list[dict[str, st
     ]
 
 
-def accuracy_rows(scores: Mapping[str, Any]) -> list[dict[str, str]]:
+def accuracy_rows(scores: Mapping[str, Any], names: tuple[str, str, str] = PLAIN_NAMES) -> list[dict[str, str]]:
     """One part of results.json as a table, finest rank first. A single rank needs no name."""
-    rows = []
+    rows, (top_1, top_5, class_averaged) = [], names
     for rank in reversed(scores["ranks"] if scores["count"] else []):
         row = {"rank": rank} if len(scores["ranks"]) > 1 else {}
-        row["named rightly"] = f"{scores[rank]['accuracy']:.2%}"
+        row[top_1] = f"{scores[rank]['accuracy']:.2%}"
         row["95% interval"] = "{:.1%} to {:.1%}".format(*scores[rank]["interval"])
-        row["in the best five"] = f"{scores[rank]['top5']:.2%}"
-        row["mean of the classes"] = f"{scores[rank]['class_averaged']:.2%}"
+        row[top_5] = f"{scores[rank]['top5']:.2%}"
+        row[class_averaged] = f"{scores[rank]['class_averaged']:.2%}"
         rows.append(row)
     return rows
 

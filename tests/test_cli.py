@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from PIL import Image
 from leafnet import LeafDataModule
 from leafnet.inference.references import References
 from leafnet.runs import RunFolder
+from leafnet.training.trainer import make_trainer
 
 
 def test_a_bare_folder_is_fitted_by_the_quick_recipe_and_tested(leaves, refused, capsys):
@@ -30,6 +32,23 @@ def test_a_bare_folder_is_fitted_by_the_quick_recipe_and_tested(leaves, refused,
     assert json.loads(Path("scored/results.json").read_text())["data"]["root"] == str(leaves)
     assert "Put quotes" in refused("fit my photos")
     assert "Name the photos once" in refused("fit 2024 --data.root other")
+
+
+def test_a_paper_recipe_prints_a_researchers_lines(leaves, pel_run, capsys):
+    run("fit --config", pel_run / "config.yaml", "--run_dir", pel_run)
+    run("test", pel_run)
+    printed = capsys.readouterr().out
+    assert printed.count("top-1") == 2 and not any(word in printed for word in ("sitting", "verdict", "calibrated"))
+    run("test", pel_run, leaves / "images")
+    assert "verdict" in capsys.readouterr().out
+
+
+def test_lightning_advertises_nothing(caplog):
+    with caplog.at_level("INFO", "lightning.pytorch"):
+        logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
+        make_trainer({"accelerator": "cpu"}, [], [])
+        logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
+    assert "GPU available" in caplog.text and "Tip" not in caplog.text
 
 
 def test_a_config_takes_the_place_of_the_quick_recipe(capsys):

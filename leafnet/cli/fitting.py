@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -76,9 +77,18 @@ def _fit(arguments: list[str]) -> RunFolder | None:
     )
     if results is None:
         return None
-    print_results(results)
-    print(f"Saved in {run.path}. Name new images with: leafnet predict {run.path} PATH")
+    is_experiment = _is_experiment(config, results)
+    print_results(results, is_experiment)
+    if is_experiment:
+        print(f"Saved in {run.path}. For its curves and mistakes: leafnet report {run.path}")
+    else:
+        print(f"Saved in {run.path}. Name new images with: leafnet predict {run.path} PATH")
     return run
+
+
+def _is_experiment(config: dict[str, Any], results: Mapping[str, Any]) -> bool:
+    """Whether a run is read by a researcher: it is of a benchmark, or trains a network on data with no sittings."""
+    return "benchmark" in results["data"] or not (config["model"].get("frozen") or results["data"].get("sittings"))
 
 
 def demo(arguments: list[str]) -> None:
@@ -146,7 +156,7 @@ def _score(name: str, split: Literal["val", "test"], arguments: list[str]) -> No
             describe_hardware(results["hardware"]),
             sep="\n",
         )
-        print_results(results)
+        print_results(results, is_run and not names_other_data and _is_experiment(stored, results))
 
 
 def split_paths(arguments: list[str], most: int) -> tuple[list[str], list[str]]:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,9 @@ import leafnet.nn.losses.pel
 import leafnet.nn.losses.taxonomic
 import leafnet.nn.methods.cutmix
 import leafnet.nn.methods.second_view  # noqa: F401 - imported classes can be named without their module.
+from leafnet.cli.imports import import_own, search_in, take_option
 from leafnet.errors import LeafnetError
+from leafnet.nn.architectures import module_named_by
 from leafnet.recipes import find_config
 from leafnet.training.module import LeafClassifier
 from leafnet.training.optimization import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER
@@ -50,18 +51,6 @@ def as_config(factory: partial[Any]) -> dict[str, Any]:
     return {"class_path": f"{factory.func.__module__}.{factory.func.__name__}", "init_args": factory.keywords}
 
 
-def split_configs(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    """The config files, in order, and the other arguments."""
-    configs, flags, rest = [], [], iter(arguments)
-    for argument in rest:
-        name, equals, value = argument.partition("=")
-        if name in ("--config", "-c"):
-            configs.append(find_config(value if equals else next(rest, "")))
-        else:
-            flags.append(argument)
-    return configs, flags
-
-
 def config_text(file: Path) -> str:
     """Read here because jsonargparse would use the system's encoding, and would not name the file of a syntax error."""
     try:
@@ -86,14 +75,13 @@ class Command(LightningCLI):
         self, name: str, arguments: list[str], start: dict[str, Any] | None = None, default_recipe: str | None = None
     ) -> None:
         self.name, self.start = name, start
-        self.configs, self.flags = split_configs(arguments)
+        configs, self.flags = take_option(arguments, "--config", "-c")
+        self.configs = [find_config(config) for config in configs]
         if default_recipe and not self.configs:
             self.configs = [find_config(default_recipe)]
         self.flags = ["--help" if flag == "--help_all" else flag for flag in self.flags]
         # A researcher's own classes lie in her working folder, or beside her config.
-        for folder in (Path.cwd(), *(config.resolve().parent for config in self.configs)):
-            if str(folder) not in sys.path:
-                sys.path.append(str(folder))
+        search_in(Path.cwd(), *(config.resolve().parent for config in self.configs))
         for logger, level in LOG_LEVELS.items():
             logging.getLogger(logger).setLevel(level)
         for message in NOISE:
@@ -142,6 +130,10 @@ class Command(LightningCLI):
 
     def instantiate(self) -> tuple[LeafClassifier, LightningDataModule, dict[str, Any]]:
         """The model, the DataModule, and the Trainer's arguments."""
+        backbones = [self.config["model.backbone"], *(self.config.get("model.frozen.extra_backbones") or [])]
+        for name in backbones:
+            if isinstance(name, str) and (module := module_named_by(name.partition("@")[0])):
+                import_own(module)
         try:
             made = self.parser.instantiate(self.config)
         except ValueError as error:

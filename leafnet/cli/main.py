@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 
 from leafnet.cli.allocator import collect_garbage_seldom, keep_freed_memory
+from leafnet.cli.imports import import_own, take_option
 from leafnet.errors import LeafnetError
 
 # name: (module, function, what it does)
@@ -34,7 +35,8 @@ def usage() -> str:
     return (
         f"usage: leafnet COMMAND [options]\n\nName a plant from pictures of its leaves.\n\n{commands}\n\n"
         "Start with `leafnet fit DIR`, which follows the recipe quick.yaml.\n"
-        "`leafnet COMMAND --help` gives a command's options."
+        "`leafnet COMMAND --help` gives a command's options. For a model with a\n"
+        "backbone of your own, add `--import MODULE` to any command."
     )
 
 
@@ -59,7 +61,12 @@ def main(arguments: list[str] | None = None) -> int:
     module, function, _ = COMMANDS[arguments[0]]
     keep_freed_memory()
     try:
-        return getattr(import_module(f"leafnet.cli.{module}"), function)(arguments[1:]) or 0
+        own_modules, options = take_option(arguments[1:], "--import")
+        if function == "repeat":  # Its fits are other processes, so it passes the flag on.
+            own_modules, options = [], arguments[1:]
+        for name in own_modules:
+            import_own(name)
+        return getattr(import_module(f"leafnet.cli.{module}"), function)(options) or 0
     except LeafnetError as error:
         print(f"leafnet: {error}", file=sys.stderr)
     except BrokenPipeError:

@@ -75,8 +75,17 @@ def _lines(rows: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
     return [names, *([row.get(name) for name in names] for row in rows)]
 
 
-def print_results(results: Mapping[str, Any]) -> None:
-    from leafnet.results import PARTS, accuracy_rows, score_notes, sitting_note, verdict_rows
+def print_results(results: Mapping[str, Any], is_experiment: bool = False) -> None:
+    """An experiment gets the field's terms, and none of the notes on relying on the model, which its report has."""
+    from leafnet.results import (
+        PARTS,
+        PLAIN_NAMES,
+        TECHNICAL_NAMES,
+        accuracy_rows,
+        score_notes,
+        sitting_note,
+        verdict_rows,
+    )
 
     for part, title in PARTS.items():
         if (scores := results.get(part)) is None:
@@ -86,11 +95,11 @@ def print_results(results: Mapping[str, Any]) -> None:
             continue
         print(f"{title}, {scores['count']:,} images{' (optimistic)' if scores.get('optimistic') else ''}:")
         if scores["count"]:
-            print(text_table(accuracy_rows(scores), indent="  "))
+            print(text_table(accuracy_rows(scores, TECHNICAL_NAMES if is_experiment else PLAIN_NAMES), indent="  "))
         for note in score_notes(results, part):
             print(wrapped(note, indent="  "))
     verdicts = results.get("verdicts", {})
-    if any(found["count"] for found in verdicts.values()):
+    if not is_experiment and any(found["count"] for found in verdicts.values()):
         print("How sure the answers were:", text_table(verdict_rows(verdicts), indent="  "), sep="\n")
     if not results.keys() & PARTS.keys():
         print("No held-out image was scored, so there is no score.")
@@ -98,9 +107,9 @@ def print_results(results: Mapping[str, Any]) -> None:
         print("The run's model is {file}: epoch {epoch}, which had the best {monitor}.".format(**selected))
     if best := results.get("best_test_epoch"):
         print(f"Best test epoch, optimistic and not the saved model: {best['accuracy']:.2%} in epoch {best['epoch']}")
-    if note := sitting_note(results):
+    if not is_experiment and (note := sitting_note(results)):
         print(wrapped(f"Note: {note}"))
     for warning in results.get("warnings", []):
         print(wrapped(f"Warning: {warning}"))
-    for note in results.get("calibration", {}).get("notes", []):
+    for note in [] if is_experiment else results.get("calibration", {}).get("notes", []):
         print(wrapped(f"Note: {note}"))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -36,16 +37,18 @@ def grid_values(text: str) -> list[str]:
     >>> grid_values("6,6.0, [30, 60],null")
     ['6', '[30, 60]', 'null']
     """
-    listed, values = f"[{text}]", {}
+    listed = f"[{text}]"
     try:
-        for node in yaml.compose(listed).value:
-            typed = listed[node.start_mark.index : node.end_mark.index]
-            value = node.value if isinstance(node, yaml.ScalarNode) else typed
-            values.setdefault(float(value) if NUMBER.fullmatch(value) else value, value)
+        sequence: Any = yaml.compose(listed)
     except yaml.YAMLError as error:
         raise LeafnetError(
             f"--grid cannot read '{text}'. Put commas between values, as in 4,6 or [1,2],[3]."
         ) from error
+    values: dict[float | str, str] = {}
+    for node in sequence.value:
+        typed = listed[node.start_mark.index : node.end_mark.index]
+        value = node.value if isinstance(node, yaml.ScalarNode) else typed
+        values.setdefault(float(value) if NUMBER.fullmatch(value) else value, value)
     return list(values.values())
 
 

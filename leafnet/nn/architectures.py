@@ -3,10 +3,12 @@
 import copy
 import difflib
 import json
+import shlex
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from leafnet.errors import LeafnetError, listing
 from leafnet.nn import open_clip
 from leafnet.nn.devices import evaluation_mode
 from leafnet.nn.hub import cached_if_unreachable
-from leafnet.settings import class_path, from_plain, to_plain
+from leafnet.settings import class_path, from_plain, imported_class, to_plain
 
 HUB, FOLDER, TORCHVISION, MODULE = "hf-hub:", "local-dir:", "torchvision/", "module:"
 # Arguments of `timm.create_model` that leafnet sets itself, or that would read a file whenever a model is opened.
@@ -39,7 +41,7 @@ class Architecture:
     Attributes:
         name: What the user called it.
         model: Its name in timm's registry, if `name` is a repository, a folder or a module.
-        options: Arguments for timm's or torchvision's constructor.
+        options: Arguments for the constructor: timm's, torchvision's or that of the user's class.
         mean: The input's normalisation, with `std`. By default, that of the published weights.
         takes_size: Whether to give timm the image size, even if its registry says that any size works.
         is_open_clip: Whether the published weights are a whole open_clip model.
@@ -138,15 +140,24 @@ class Architecture:
         return body
 
     def _described_module(self) -> nn.Module:
+        path = self.name.removeprefix(MODULE)
+        from_python = "From Python, use LeafClassifier.load_from_checkpoint(FILE, backbone=module)."
+        if self.description is None:
+            raise LeafnetError(f"The backbone is a {path!r} whose arguments were not recorded. {from_python}")
+        if imported_class(path) is None:
+            module = path.rpartition(".")[0]
+            remedy = (
+                f"If you trust that code, add --import {shlex.quote(module)} to the command, or import it in Python."
+            )
+            if module == "__main__" or not all(part.isidentifier() for part in path.split(".")):
+                remedy = "It was defined in a script, a notebook or a function, so open or export the model there."
+            raise LeafnetError(f"The backbone is the class {path!r}, and a model's file never runs code. {remedy}")
         try:
-            if self.description is None:
-                raise ValueError("its constructor's arguments were not recorded")
-            return from_plain(self.description, nn.Module)()
+            return from_plain(self.description, nn.Module)(**self.options)
         except (ValueError, TypeError) as error:
             raise LeafnetError(
-                f"The backbone is a {self.name.removeprefix(MODULE)} from Python, and cannot be made here: {error}. "
-                "Import its class first, or use LeafClassifier.load_from_checkpoint(FILE, backbone=module). A model "
-                "that was exported to ONNX needs neither."
+                f"The backbone {path} cannot be made: {error}. Its arguments go in --model.backbone_options. "
+                + from_python
             ) from error
 
 
@@ -157,9 +168,21 @@ def name_of(source: str | nn.Module) -> str:
     return source if isinstance(source, str) else f"{MODULE}{class_path(type(source))}"
 
 
+def module_named_by(name: str) -> str | None:
+    """The module to import, if a backbone's name is a class's, such as `mine.Net`, and its package can be found."""
+    parts = name.split(".")
+    is_path = len(parts) > 1 and all(part.isidentifier() for part in parts) and not timm.is_model(name)
+    return name.rpartition(".")[0] if is_path and parts[0] != "__main__" and find_spec(parts[0]) else None
+
+
+def _is_own_class(name: str) -> bool:
+    """Nothing is imported here, since the name may come from a checkpoint."""
+    return issubclass(imported_class(name) or object, nn.Module)
+
+
 def check_backbone_name(name: str, allow_sources: bool = True) -> None:
     """Refuse a name that neither timm nor torchvision has. A repository or folder is not opened here."""
-    if allow_sources and _with_usual_prefix(name).startswith((HUB, FOLDER, MODULE)):
+    if allow_sources and (_with_usual_prefix(name).startswith((HUB, FOLDER, MODULE)) or _is_own_class(name)):
         return
     from_torchvision = [f"{TORCHVISION}{model}" for model in torchvision.models.list_models(torchvision.models)]
     if name in from_torchvision:
@@ -172,13 +195,14 @@ def check_backbone_name(name: str, allow_sources: bool = True) -> None:
         pass
     close = difflib.get_close_matches(name, [*timm.list_pretrained(), *from_torchvision])
     raise LeafnetError(
-        f"There is no backbone called '{name}'. Give a timm name, {HUB}OWNER/MODEL, {FOLDER}FOLDER or "
-        f"{TORCHVISION}NAME." + (f" Close names: {listing(close)}." if close else "")
+        f"There is no backbone called '{name}'. Give a timm name, {HUB}OWNER/MODEL, {FOLDER}FOLDER, "
+        f"{TORCHVISION}NAME, or your own nn.Module class as MODULE.CLASS, whose module you import first in Python."
+        + (f" Close names: {listing(close)}." if close else "")
     )
 
 
 def resolve(source: BackboneSource, options: Mapping[str, Any] | None = None) -> Architecture:
-    """The architecture of a name, a saved `spec()` or a module. `options` are timm's, and `mean` and `std`."""
+    """The architecture of a name, a `spec()` or a module. `options` are its constructor's, and `mean` and `std`."""
     if isinstance(source, Architecture):
         found = source
     elif isinstance(source, nn.Module):
@@ -187,6 +211,8 @@ def resolve(source: BackboneSource, options: Mapping[str, Any] | None = None) ->
         found = Architecture(**source)
     elif (name := _with_usual_prefix(source)).startswith((HUB, FOLDER)):
         found = _from_repository(name)
+    elif _is_own_class(name):
+        found = Architecture(f"{MODULE}{name}", description={"class_path": name})
     else:
         found = Architecture(name)
 

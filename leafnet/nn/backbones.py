@@ -27,9 +27,9 @@ class Backbone(nn.Module):
     Args:
         name: A timm name, `torchvision/NAME`, or a timm or open_clip model as `hf-hub:OWNER/MODEL` or
             `local-dir:FOLDER`. Or a module that maps normalised images to `[batch, width]`, with the weights that it
-            has. Or another backbone's `spec`.
+            has; or the name of such a class, as `mine.Net`, once it is imported. Or another backbone's `spec`.
         image_size: The side of the input.
-        options: Arguments for `timm.create_model`, such as `drop_path_rate`; and `mean` and `std`.
+        options: Arguments for that class or `timm.create_model`, such as `drop_path_rate`; and `mean` and `std`.
 
     >>> Backbone("resnet18.tv_in1k", image_size=64)(torch.rand(2, 3, 64, 64)).shape
     torch.Size([2, 512])
@@ -80,7 +80,7 @@ class Backbone(nn.Module):
         if file is not None:
             self.load_body(self._file_weights(Path(file).expanduser()), file)
             self.architecture.check_normalisation(self.body, Path(file).expanduser())
-        elif self.architecture.module is None:
+        elif not self.name.startswith(MODULE):
             self.load_body(self._published_weights(), f"The download of {self.name}")
 
     def load_body(self, state: dict[str, Tensor], source: object) -> None:

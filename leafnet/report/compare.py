@@ -79,7 +79,8 @@ class Comparison:
         if ranks:
             measures = list(dict.fromkeys(name for each in settings for run in each.runs for name in run.outcomes))
 
-        rows, notes = [], []
+        rows: list[Row] = []
+        notes: list[str] = []
         for (setting, rivals), name, base in zip(choices, names, _baselines(settings, names, baseline), strict=True):
             row = {"method": name, "data": data_names[setting.data], **_scores(setting)}
             remarks = [listing((run.folder.path for run in setting.runs), 3), *_choice_notes(setting, rivals, tuned)]
@@ -93,7 +94,8 @@ class Comparison:
             rows.append(row | {key: setting.options.get(key) for key in (*tuned, *varied[setting.method])})
             notes += [f"{name} on {row['data']}: {remark}" for remark in (*remarks, *_warnings(setting))]
         for row in rows:
-            row["best"] = int(row[TOP_1] == max(other[TOP_1] for other in rows if other["data"] == row["data"]))
+            best: float = max(other[TOP_1] for other in rows if other["data"] == row["data"])
+            row["best"] = int(row[TOP_1] == best)
         notes += _version_notes(settings)
         if unfinished := [folder.path for folder in folders if folder not in finished]:
             notes.append(f"Left out, since they have not finished: {listing(unfinished)}.")

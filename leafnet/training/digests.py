@@ -8,12 +8,15 @@ import json
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
+from leafnet.nn.architectures import MODULE
 from leafnet.settings import class_path, imported_class
+from leafnet.training.module import LeafClassifier
 
 # results.json holds the versions of these in place of digests.
 LIBRARIES = ("leafnet", "torch", "torchvision", "lightning", "timm")
@@ -21,15 +24,30 @@ NOT_OWN = {*LIBRARIES, "torchmetrics", *sys.stdlib_module_names}
 GLOBAL, ATTRIBUTE = ("LOAD_GLOBAL",), ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def used_classes(*parts: Any) -> Iterator[type]:
+def run_digests(config: dict[str, Any], model: LeafClassifier, *objects: Any) -> dict[str, str]:
+    """What code.json holds. `objects` are the DataModule and the callbacks."""
+    path = model.hparams["backbone"].removeprefix(MODULE)
+    extras = (name.partition("@")[0] for name in (model.hparams["frozen"] or {}).get("extra_backbones", []))
+    backbones = filter(None, map(imported_class, [path, *extras]))
+    digests = code_digests([*backbones, *_used_classes(config, model, *objects)])
+    if model._own_backbone:  # The config has only the class of a backbone that was given as an object.
+        digests[path] = _digest(f"{digests.get(path)} {model._own_backbone.spec()}")
+    return digests
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _used_classes(*parts: Any) -> Iterator[type]:
     """The classes of objects and of their layers, and those that a config names."""
     for part in parts:
         if isinstance(part, dict):
             if cls := imported_class(str(part.get("class_path"))):
                 yield cls
-            yield from used_classes(*(value for key, value in part.items() if key != "logger"))
+            yield from _used_classes(*(value for key, value in part.items() if key != "logger"))
         elif isinstance(part, list):
-            yield from used_classes(*part)
+            yield from _used_classes(*part)
         else:
             yield from map(type, part.modules() if isinstance(part, nn.Module) else [part])
 
@@ -41,7 +59,7 @@ def code_digests(classes: Iterable[type]) -> dict[str, str]:
     Comments, docstrings, layout and the rest of the file do not count, so another class can be added beside it.
     """
     own = {class_path(cls): cls for cls in set(classes) if _package(cls) not in NOT_OWN}
-    return {name: hashlib.sha256(_Reader(own[name]).text(own[name]).encode()).hexdigest()[:12] for name in sorted(own)}
+    return {name: _digest(_Reader(own[name]).text(own[name])) for name in sorted(own)}
 
 
 def _module_name(value: Any) -> str:
@@ -66,8 +84,12 @@ class _Reader:
         """What stands for a value that JSON has no form for."""
         if isinstance(value, property):
             value = value.fget
-        if isinstance(value, staticmethod | classmethod) or (callable(value) and not isinstance(value, type)):
-            value = inspect.unwrap(value)
+        elif isinstance(value, cached_property | partial):
+            return [value.func, getattr(value, "args", None), getattr(value, "keywords", None)]
+        elif isinstance(value, classmethod):
+            value = value.__func__
+        if callable(value) and not isinstance(value, type):
+            value = inspect.unwrap(value)  # Decorators such as torch.no_grad and staticmethod.
         if not isinstance(value, type | FunctionType):
             return value.tolist() if type(value).__name__ in ("Tensor", "ndarray") else type(value).__name__
         if value in self.seen or not self._is_own(value):

@@ -31,7 +31,7 @@ from leafnet.statistics import accuracy_by_frequency
 from leafnet.tables import write_csv
 from leafnet.training.callbacks.monitoring import PrototypeDrift, TestCurve
 from leafnet.training.callbacks.recording import MetricsTable, RunRecorder
-from leafnet.training.digests import LIBRARIES, code_digests, used_classes
+from leafnet.training.digests import LIBRARIES, run_digests
 from leafnet.training.hardware import hardware_of
 from leafnet.training.module import LeafClassifier
 from leafnet.training.optimization import finished_epochs
@@ -82,7 +82,7 @@ def fit_run(
     is_first = lightning.is_global_zero
     sources = source_hashes(model.hparams, parent) if is_first else {}
     run.check_same_sources(sources)
-    code = code_digests(used_classes(config, model, data, *lightning.callbacks))  # type: ignore[attr-defined]
+    code = run_digests(config, model, data, *lightning.callbacks)  # type: ignore[attr-defined]
     run.check_same_code(code)
     if run.results.exists():
         return _finished(run, data) if is_first else None

@@ -1,6 +1,7 @@
 """A Trainer with leafnet's defaults, for `fit_run` and `score_run`."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -57,10 +58,15 @@ def make_trainer(
     # With a Checkpoint among the callbacks Lightning adds none of its own.
     options["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
     options.update(callbacks=callbacks, plugins=plugins, logger=[*loggers, *_as_list(options["logger"])] or False)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
     try:
         return Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError, ModuleNotFoundError) as error:
         raise LeafnetError(f"The --trainer options do not work here: {error}") from error
+
+
+def _is_no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip: For seamless cloud" not in record.getMessage()
 
 
 def _as_list(value: Any) -> list[Any]:
