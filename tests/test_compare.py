@@ -126,6 +126,10 @@ def test_a_difference_that_the_names_hide_and_an_unfinished_run_are_noted(capsys
     printed = capsys.readouterr().out
     assert "model.backbone (resnet50, not resnet18)" in printed and f"not finished: {Path('runs/c')}" in printed
     assert compare("runs")[1]["p"] == binomtest(7, 7).pvalue
+    shutil.copytree("runs/a", "runs/copy")
+    run("compare runs --baseline PEL")
+    again = capsys.readouterr().out
+    assert again.splitlines()[1].startswith("PEL") and "the same seed" in again and "the same seed" not in printed
 
 
 def test_runs_are_compared_though_a_test_photo_is_blank(quick_run):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from leafnet.report.compare import compare
+from leafnet.report.compare import Comparison, compare
 from leafnet.runs import RunFolder
 from leafnet.statistics import accuracy_by_frequency, mistake_notes
 from leafnet.tables import read_csv
@@ -37,6 +37,7 @@ def test_a_run_whose_checkpoint_was_deleted_still_compares(pel_run, quick_run):
     shutil.copytree(pel_run, "light", ignore=shutil.ignore_patterns("checkpoints"))
     row = compare([quick_run, Path("light")], ranks=True)[1]
     assert "p" in row and "mistake severity" not in row
+    assert "ranks are not tested" in str(Comparison.of([quick_run, "light"], [], None, ranks=True).notes)
 
 
 def test_rare_classes_are_those_below_the_mean_size():

@@ -54,8 +54,9 @@ def _figure(measure: str, value: float, sign: str = "") -> str:
 
 
 def score_table(comparison: Comparison, by_frequency: bool) -> list[Row]:
-    """A row for each method, and a column for each data set and measure. Each column's best is `Bold`."""
-    table: dict[str, dict[str, Any]] = {row["method"]: {"method": row["method"]} for row in comparison.rows}
+    """A row for each method, baseline first, and a column for each data set and measure. Its best is `Bold`."""
+    methods = [row[key] for key in ("baseline", "method") for row in comparison.rows if key in row]
+    table: dict[str, dict[str, Any]] = {method: {"method": method} for method in methods}
     for data in dict.fromkeys(row["data"] for row in comparison.rows):
         for measure in (*comparison.measures, *(BY_FREQUENCY if by_frequency else ()), *BESIDE):
             rows = [row for row in comparison.rows if row["data"] == data and row.get(measure) is not None]

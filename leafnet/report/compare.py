@@ -87,6 +87,8 @@ class Comparison:
             if base is not None:
                 row |= {"baseline": names[base], **_against(setting, settings[base], measures)}
                 remarks += _fairness_notes(setting, settings[base], [*tuned, *varied[setting.method]])
+            if ranks and len(setting.runs[0].scores["ranks"]) > 1 and not setting.outcomes(DISTANCE):
+                remarks.append("its ranks are not tested, since a run lacks the checkpoint that holds the taxonomy")
             figure, protocol = published_figure(setting.options, setting.runs[0].results)
             if protocol:
                 row |= {"published": figure, "protocol": protocol}
@@ -207,6 +209,8 @@ def _fairness_notes(setting: Setting, baseline: Setting, shown: list[str]) -> It
 
 def _warnings(setting: Setting) -> Iterator[str]:
     yield from dict.fromkeys(warning for run in setting.runs for warning in run.results["warnings"])
+    if len({run.seeds for run in setting.runs}) < len(setting.runs):
+        yield "some of its runs have the same seed and split, so their spread is too small"
     if len(setting.runs) > 1 and (unknown := [key for key, value in setting.options.items() if value == UNKNOWN]):
         yield f"its runs were averaged, but may differ in what was not recorded: {listing(unknown)}"
 

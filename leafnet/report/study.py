@@ -17,7 +17,7 @@ from leafnet.runs import RunFolder, changed_settings, experiment_settings
 from leafnet.statistics import accuracy_by_frequency
 from leafnet.tables import read_csv
 
-REPEATED = ("seed_everything", "data.split_seed", "test_curve")
+SEEDS = ("seed_everything", "data.split_seed")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class ScoredRun:
 
     folder: RunFolder
     options: dict[str, Any]
+    seeds: tuple[Any, ...]
     results: dict[str, Any]
     scores: dict[str, Any]
     data: DataSet
@@ -48,9 +49,9 @@ class ScoredRun:
         if part not in results:
             raise LeafnetError(f"{folder.path} scored no test image, and has no score to compare.")
         scores = results[part]
-        options = {
-            key: value for key, value in experiment_settings(folder.read_config()).items() if key not in REPEATED
-        }
+        options = experiment_settings(folder.read_config())
+        seeds = tuple(options.pop(key, None) for key in SEEDS)
+        options.pop("test_curve", None)  # It changes what is logged, and not the model.
         options |= {f"code of {name}": digest for name, digest in folder.read_code().items()}
         split = read_csv(folder.split) if folder.split.exists() else []
         answers = read_csv(folder.predictions if part == "test" else folder.cross_validation)
@@ -59,7 +60,7 @@ class ScoredRun:
         name = results["data"].get("benchmark") or _data_name(options)
         data = DataSet(name, scored_on, hash(frozenset((row["hash"], row["label"]) for row in split)))
         outcomes = read_outcomes(folder, split, answers, scores)
-        return cls(folder, options, results, scores, data, outcomes, accuracy_by_frequency(split, answers))
+        return cls(folder, options, seeds, results, scores, data, outcomes, accuracy_by_frequency(split, answers))
 
 
 def _data_name(options: dict[str, Any]) -> str:
