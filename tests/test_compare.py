@@ -132,6 +132,13 @@ def test_a_difference_that_the_names_hide_and_an_unfinished_run_are_noted(capsys
     assert again.splitlines()[1].startswith("PEL") and "the same seed" in again and "the same seed" not in printed
 
 
+@pytest.mark.parametrize("file", ["split.csv", "predictions.csv"])
+def test_a_table_whose_heading_was_edited_is_named(file, refused):
+    write_run("run", 100)
+    Path("run", file).write_text(Path("run", file).read_text().replace("label", "Label"))
+    assert f"{file} should have rows with path, label" in refused("compare run")
+
+
 def test_runs_are_compared_though_a_test_photo_is_blank(quick_run):
     shutil.copytree(quick_run, "blank")
     first, *others = read_csv(Path("blank/predictions.csv"))

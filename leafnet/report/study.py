@@ -53,14 +53,23 @@ class ScoredRun:
         seeds = tuple(options.pop(key, None) for key in SEEDS)
         options.pop("test_curve", None)  # It changes what is logged, and not the model.
         options |= {f"code of {name}": digest for name, digest in folder.read_code().items()}
-        split = read_csv(folder.split) if folder.split.exists() else []
-        answers = read_csv(folder.predictions if part == "test" else folder.cross_validation)
+        split = _read(folder.split, "path", "label", "split", "hash") if folder.split.exists() else []
+        answers = _read(folder.predictions if part == "test" else folder.cross_validation, "path", "label", "truth")
         scored_on = part.replace("_", "-")
         scored_on += " (optimistic)" * bool(scores.get("optimistic")) + " (partial)" * ("part_of" in scores)
         name = results["data"].get("benchmark") or _data_name(options)
         data = DataSet(name, scored_on, hash(frozenset((row["hash"], row["label"]) for row in split)))
         outcomes = read_outcomes(folder, split, answers, scores)
         return cls(folder, options, seeds, results, scores, data, outcomes, accuracy_by_frequency(split, answers))
+
+
+def _read(file: Path, *columns: str) -> list[dict[str, str]]:
+    rows = read_csv(file)
+    if not rows or not rows[0].keys() >= set(columns):
+        raise LeafnetError(
+            f"{file} should have rows with {listing(columns)}, as leafnet wrote it. Undo any edit to it."
+        )
+    return rows
 
 
 def _data_name(options: dict[str, Any]) -> str:
