@@ -132,6 +132,12 @@ def test_a_difference_that_the_names_hide_and_an_unfinished_run_are_noted(capsys
     assert again.splitlines()[1].startswith("PEL") and "the same seed" in again and "the same seed" not in printed
 
 
+def test_an_interval_stays_within_what_is_possible():
+    write_run("none", 0)
+    write_run("all", 200, PEL)
+    assert compare(["none", "all"])[1]["difference high"] == compare(["all"])[0]["high"] == 100
+
+
 @pytest.mark.parametrize("file", ["split.csv", "predictions.csv"])
 def test_a_table_whose_heading_was_edited_is_named(file, refused):
     write_run("run", 100)

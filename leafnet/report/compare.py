@@ -174,6 +174,8 @@ def _against(setting: Setting, baseline: Setting, measures: list[str]) -> Row:
         found = paired_difference(setting.outcomes(measure), baseline.outcomes(measure))
         if found is None:
             continue
+        if measure not in IN_RANKS:
+            found = found._replace(low=max(found.low, -1), high=min(found.high, 1))
         is_better = (found.mean < 0) == (measure in IN_RANKS)
         values = {
             "difference": _number(measure, found.mean),
