@@ -67,7 +67,7 @@ class Calibration:
         is_pooled = plants.leaves > 1
         plants, plant_labels = plants.take(is_pooled), plant_labels[is_pooled]
         correlation = _fit_correlation(plants, plant_labels, temperature) if len(plant_labels) else None
-        # The rates are those of single leaves. Pooled answers are surer, and so keep them with room to spare.
+        # The rates are those of single leaves. Pooled answers keep them too, and plants are too few to give better.
         served = cls(count, temperature).log_probabilities(leaves)
         truth = served[np.arange(count), labels]
         confidences, true_ratios = np.exp(served.max(axis=1)), np.exp(truth - served.max(axis=1))
