@@ -364,6 +364,7 @@ def test_the_saved_folder_keeps_ranks_and_corrections_and_takes_no_other_folder(
     ]
     saved.put("three", "3", ["Ilex mitis"], uploads[1:])  # The same photo takes its latest name.
     assert [(row["genus"], row["bed"]) for row in read_csv(saved.table)] == [("Acer", "north"), ("Ilex", "")]
+    assert read_collection(Path("saved")).groups[-1] == "Ilex mitis/3"
     saved.remove("three")
     assert len(list(Path("saved").rglob("*.jpg"))) == 1
     for folder in (Path(), draw_collection(Path("photos"), 1)):

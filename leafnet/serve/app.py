@@ -1,6 +1,7 @@
 """The page and its requests. The browser keeps the plants, and the server only those that it is told to save."""
 
 import io
+import mimetypes
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ def create_app(
     served, lanes = ServedModel(model, device), Lanes()
     taxonomy = served.identifier.taxonomy
     saved = None if save is None else SavedPlants(Path(save).expanduser(), taxonomy)
+    mimetypes.add_type("text/javascript", ".js")  # The Windows registry may call it text, which a browser will not run.
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = most_bytes + FORM_BYTES
     app.json.sort_keys = False  # type: ignore[attr-defined]

@@ -40,7 +40,7 @@ class SavedPlants:
 
     def __init__(self, folder: Path, taxonomy: Taxonomy) -> None:
         self.folder, self.table, self.taxonomy = folder, folder / "labels.csv", taxonomy
-        self.columns = list(dict.fromkeys(["path", *taxonomy.ranks, "plant", "named_on", "file_sent", KEY]))
+        self.columns = list(dict.fromkeys(["path", *taxonomy.ranks, "plant", "group", "named_on", "file_sent", KEY]))
         # A labels.csv among someone's class folders would hide them from a fit.
         is_used = folder.exists() and (folder.is_file() or not all(is_clutter(each.name) for each in folder.iterdir()))
         if is_used and not self.table.is_file():
@@ -52,12 +52,15 @@ class SavedPlants:
 
     def put(self, key: str, plant: str, lineage: Sequence[str], uploads: Sequence[Upload]) -> None:
         """Save a plant's photos under its name, which is last in `lineage`. Only a new class needs coarser ranks."""
-        cells = {"plant": clean_name(plant), "named_on": date.today().isoformat(), KEY: key} | self._ranks(lineage)
+        ranks, plant = self._ranks(lineage), clean_name(plant)
+        # A fit keeps a `group` together however few plants there are. It would name one from `plant` in this way.
+        group = f"{ranks[self.taxonomy.ranks[-1]]}/{plant}"
+        cells = {"plant": plant, "group": group} | ranks | {"named_on": date.today().isoformat(), KEY: key}
         with self._editing() as rows:
             added = {}
             for upload in uploads:
                 if path := self._store(upload):
-                    added[path] = {"path": path, "file_sent": upload.name} | cells
+                    added[path] = {"path": path} | cells | {"file_sent": upload.name}
             if not added:
                 raise LeafnetError("None of these photos has a leaf to learn from, so nothing was saved.")
             # A photo has one name: the one that it was given last.
