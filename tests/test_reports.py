@@ -16,7 +16,12 @@ from PIL import Image, ImageEnhance
 from leafnet.audit.doubts import background_accuracy, label_doubts
 from leafnet.checkpoint import build_network
 from leafnet.cli.main import main
+from leafnet.decision.held_out import HeldOut
+from leafnet.fewshot.estimator import PrototypeClassifier
 from leafnet.report.evidence import evidence
+from leafnet.report.numbers import RunNumbers
+from leafnet.report.summary import summary
+from leafnet.runs import RunFolder
 from leafnet.statistics import paired_test, reliability
 from leafnet.tables import read_csv, write_csv
 
@@ -38,6 +43,7 @@ def test_names_stay_text_in_the_page_and_in_a_spreadsheet(awkward_run):
     page = lxml.html.parse(awkward_run / "report.html")
     assert set(AWKWARD.values()) <= set(page.xpath("//table[@id='classes']//td[1]/text()"))
     assert len(page.xpath("//script")) == 1 and "Where the evidence lies" in page.xpath("//h2/text()")
+    assert not {"Map of the classes", "Tree of the classes"} & set(page.xpath("//h2/text()"))
     assert all(source.startswith("data:") for source in page.xpath("//@src | //@href"))
     table = (awkward_run / "predictions.csv").read_bytes().decode()
     assert table.startswith("\ufeff") and ",'=1+1," in table and ",=1+1" not in table and "Müller-Thurgau" in table
@@ -58,6 +64,27 @@ def test_a_report_that_came_with_a_run_folder_is_kept_beside_the_new_one(quick_r
         run("report run")
     assert [page.read_text() for page in Path("run").glob("report-*.html")] == ["with my notes"]
     assert lxml.html.parse("run/report.html").xpath("//h2")
+
+
+def opening(run_folder, answers, **scores):
+    """The summary of a run whose test images got these `(truth, label, verdict)`."""
+    numbers = RunNumbers(RunFolder(run_folder))
+    numbers.predictions = [dict(zip(("truth", "label", "verdict"), each, strict=True)) for each in answers]
+    numbers.scores |= scores
+    numbers.results["cross_validation"]["accuracy"] = 0.907
+    return " ".join(summary(numbers).values())
+
+
+def test_the_report_opens_with_its_answer(quick_run):
+    good, bad = "Lobia dentata", "Lobia serrata"
+    answers = [(good, good, "identified")] * 4 + [(good, good, "uncertain")] * 2 + [(bad, good, "uncertain")] * 4
+    text = opening(quick_run, answers, accuracy=0.6, count=10, interval=[0.31, 0.83])
+    assert "60% of 10 test images" in text and "expect 31% to 83%" in text and "gave 91%. Rely on the test" in text
+    assert "4 of the 10 answers (40%)" in text and "can be accepted as they are: 4 of 4" in text
+    assert f"{bad} (0 of 4 right, most often taken for {good})" in text and "Nothing is known of 16" in text
+    assert f"Photograph more plants of {bad}, {good}." in text and "taken as the test images were" in text
+    text = opening(quick_run, [*answers, (bad, good, "identified")], interval=[0.5, 0.95])
+    assert "only 4 of those were right" in text and "accepted" not in text and "agrees with the test" in text
 
 
 def test_the_evidence_lies_where_the_class_shows():
@@ -112,26 +139,47 @@ def test_inspect_finds_each_kind_of_fault(leaves, capsys):
         ("near.jpg", "nearly the same picture, under two labels"),
     ]
     assert list(found["unreadable"]) == ["broken.jpg"] and "Otheraceae" in found["conflicts"][0]
-    assert "OVALIA DENTATA" in found["alike_names"][0] and len(found["suspects"]) == 55
-    assert "broken.jpg" in capsys.readouterr().out and len(lxml.html.parse("found.html").xpath("//img")) > 100
+    assert "OVALIA DENTATA" in found["alike_names"][0] and not found["can_be_fitted"]
+    assert len(found["suspects"]) == 54  # The class of one has nothing to be compared with.
+    printed, page = capsys.readouterr(), lxml.html.parse("found.html")
+    assert "broken.jpg" in printed.out and "What to do: Copy each again" in printed.out
+    assert "fit would accept" in printed.out and "First put right: unreadable files, taxonomy conflicts." in printed.err
+    assert page.xpath("//h2[span='stops a fit']/text()") == ["Unreadable files ", "Taxonomy conflicts "]
+    assert len(page.xpath("//b[.='What to do.']")) == len(page.xpath("//h2")) - 1
+    doubted = [row["path"] for row in found["suspects"] if row["doubt"] > 0]
+    assert page.xpath("//div[@class='card'][.//figcaption[starts-with(., 'Labelled')]]/p/text()") == doubted
+
+
+def doubts_of(features, labels):
+    model, names = PrototypeClassifier().fit(features.numpy(), labels), np.arange(len(labels)).astype(str)
+    rows = model.held_out_rows_
+    held_out = HeldOut(model.held_out_, labels[rows], names[rows], names[rows], np.full(len(rows), ""))
+    found, sensitivity = label_doubts(held_out, [str(label) for label in model.classes_])
+    return [int(row["path"]) for row in found if row["doubt"] > 0], sensitivity
 
 
 @pytest.mark.parametrize("size", [3, 30])
 def test_swapped_labels_are_the_most_doubted(size):
-    torch.manual_seed(0)
     labels = np.arange(300) // size
-    telling = 1.5 * torch.randn(100, 32)[labels] + torch.randn(300, 32)
+    features = 1.5 * torch.randn(100, 32)[labels] + torch.randn(300, 32)
     swapped = np.arange(0, 300, 10)
     labels[swapped] = (labels[swapped] + 4) % (300 // size)
-    doubt = label_doubts([telling, torch.randn(300, 32)], labels).doubt
-    assert np.isin(swapped, np.argsort(-doubt)[:60]).mean() >= 0.9
-    assert (doubt[swapped] > 0).mean() >= 0.8 and (np.delete(doubt, swapped) > 0).mean() <= 0.05
+    doubted, _ = doubts_of(features, labels)
+    assert np.isin(swapped, doubted).mean() >= 0.8 and len(set(doubted) - set(swapped)) <= 0.05 * 270
+
+
+@pytest.mark.parametrize("classes", [3, 5])
+def test_only_the_wrong_label_of_a_small_set_is_doubted(classes):
+    labels = np.arange(5 * classes) // 5
+    features = 3 * torch.randn(classes, 32)[labels] + torch.randn(5 * classes, 32)
+    labels[0] = 1
+    assert doubts_of(features, labels)[0] == [0]
 
 
 def test_right_labels_are_not_doubted_where_the_classes_are_too_close_to_judge():
     labels = np.arange(200) // 5
-    found = label_doubts([0.2 * torch.randn(40, 32)[labels] + torch.randn(200, 32)], labels)
-    assert (found.doubt > 0).mean() <= 0.05 and found.sensitivity < 0.5
+    doubted, sensitivity = doubts_of(0.2 * torch.randn(40, 32)[labels] + torch.randn(200, 32), labels)
+    assert len(doubted) <= 10 and sensitivity < 0.5
 
 
 def test_a_telling_background_is_told_from_a_plain_one():

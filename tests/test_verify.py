@@ -268,7 +268,8 @@ def test_an_enrolled_duplicate_is_found_as_a_synonym(model, photos, output):
         draw_leaf(f"more/Accession 7/{number}.png", "Gamay", 600 + number)
     added = enroll(model, "more", output).added
     first, second = synonyms(output).pairs[:2]
-    assert (first.first, first.second, first.finding) == ("Gamay", "Accession 7", "cannot be told apart")
+    assert (first.first, first.second, first.finding) == ("Gamay", "Accession 7", "too few plants to tell")
+    assert first.low < 0 < 2 < first.high
     assert first.second_plants == added and second.finding == "distinct"
 
 

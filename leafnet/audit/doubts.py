@@ -1,22 +1,27 @@
 """What the pixels of a data set give away: doubtful labels, and a telling background."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import median_abs_deviation
 from torch import Tensor
-from torch.nn.functional import normalize
 
+from leafnet.data.loader import LeafDataset
 from leafnet.data.splits import make_folds, units
+from leafnet.decision.calibration import MIN_IMAGES, Calibration, log_softmax
+from leafnet.decision.held_out import HeldOut
+from leafnet.decision.verdicts import decide
+from leafnet.fewshot.fit import FrozenPrototypes, fit_frozen
+from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.nn.whitening import whitening_matrix
 
 CHUNK = 256
-MOST_NEIGHBOURS = 5
-# In robust standard deviations above the median margin. Right labels are seldom further out.
-LEAST_LIMIT, GREATEST_LIMIT = 1.25, 2.75
-SWAPS_TO_FIND = 0.95
+WRONG_SHARE = 0.1  # The share of labels that the calibration allows to be wrong. It was chosen on the development sets.
+TEMPERATURES, MOST_CALIBRATED = np.geomspace(0.02, 20, 61), 2000
+# quick.yaml's first view, so that a fit finds these features in the cache.
+SETTINGS = FrozenPrototypes(views=1, leaf_pooling=True, bf16=True)
 
 
 def border_colours(images: Tensor) -> Tensor:
@@ -46,69 +51,54 @@ def background_accuracy(
     return right / len(labels), chance / len(labels)
 
 
-def _cosines(features: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Some rows at a time, with their cosines to every image but themselves."""
-    for rows in torch.arange(len(features)).split(CHUNK):
-        yield rows, (features[rows] @ features.T).scatter(1, rows[:, None], -2)
+def load_network(backbone: str, weights: str | None, image_size: int) -> PrototypeNetwork:
+    network = PrototypeNetwork(1, [(backbone, image_size)], leaf_pooling=SETTINGS.leaf_pooling)
+    network.backbones[0].load_weights(weights)
+    return network
 
 
-class LabelDoubts(NamedTuple):
-    """What `label_doubts` found.
+def cross_validate(network: PrototypeNetwork, dataset: LeafDataset) -> HeldOut | None:
+    """Each leaf's scores from a model that has not seen its plant, as `fit` gets them."""
+    network.to(dataset.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return fit_frozen(network, SETTINGS, dataset, seed=0).held_out
 
-    Attributes:
-        doubt: For each image. Above 0 its label is worth a look.
-        nearest: For each image, the nearest one of another class.
-        sensitivity: The share of the images that would be doubted under a wrong label drawn at random.
+
+def label_doubts(held_out: HeldOut, classes: Sequence[str]) -> tuple[list[dict[str, Any]], float]:
+    """Check each photo's label as `verify` checks a tag.
+
+    Returns:
+        A row for each photo, the most doubtful first. Its `doubt` is above 0 only if the label is contradicted, and
+        `nearest` is the most typical photo of the class that it `resembles`.
+        The share of wrong labels, drawn at random, that would be contradicted.
     """
+    calibration = _calibration(held_out)
+    own_scores = held_out.evidence.logits[np.arange(len(held_out)), held_out.labels]
+    typical = {held_out.labels[row]: str(held_out.paths[row]) for row in np.argsort(own_scores)}
+    photos = defaultdict(list)
+    for row, path in enumerate(held_out.paths.tolist()):
+        photos[path].append(row)
+    found, ruled_out = [], []
+    for path, rows in photos.items():
+        label = held_out.labels[rows[0]]
+        decision = decide(calibration, held_out.evidence.take(np.array(rows)))
+        rival = next(other for other in np.argsort(-decision.log_probabilities) if other != label)
+        chance = float(np.exp(decision.log_probabilities[label]))
+        doubt = 1 - chance if decision.check(label) == "contradicts" else -chance
+        names = {"label": classes[label], "resembles": classes[rival], "nearest": typical.get(rival)}
+        found.append({"path": path, **names, "doubt": round(doubt, 6)})
+        ruled_out.append(np.mean(~np.delete(decision.is_plausible, label)))
+    return sorted(found, key=lambda row: -row["doubt"]), float(np.mean(ruled_out))
 
-    doubt: np.ndarray
-    nearest: np.ndarray
-    sensitivity: float
 
+def _calibration(held_out: HeldOut) -> Calibration:
+    """One that wrong labels do not soften, as they would `Calibration.fit` until it excused them.
 
-def label_doubts(blocks: Sequence[Tensor], labels: np.ndarray) -> LabelDoubts:
-    """Doubt the images that are much nearer to another class's images than to their own, for this data set.
-
-    Images are compared with images, not with prototypes: with three a class, one wrong label would spoil its own
-    prototype. The blocks are whitened without the labels, for the same reason.
+    The temperature is the posterior mean where each label is drawn at random with the probability w = `WRONG_SHARE`:
+    `p(label) = (1 - w) * softmax(logits / temperature)[label] + w / classes`.
     """
-    classes = torch.from_numpy(labels)
-    features = torch.empty(len(labels), sum(block.shape[1] for block in blocks))
-    for stored, part in zip(blocks, features.split([block.shape[1] for block in blocks], dim=1), strict=True):
-        block = stored.float()
-        spread = block.std(dim=0)
-        standard = (block - block.mean(dim=0)) / (spread + 1e-3 * spread.mean() + 1e-8)
-        unit = normalize(standard @ whitening_matrix(standard.T @ standard / len(standard), 3))
-        agreement = sum(float((classes[near.argmax(dim=1)] == classes[rows]).sum()) for rows, near in _cosines(unit))
-        torch.mul(unit, ((agreement + 1) / len(labels)) ** 2, out=part)
-    normalize(features, out=features)
-
-    present, positions = np.unique(labels, return_inverse=True)
-    shifts = np.random.default_rng(0).integers(1, len(present), len(labels))
-    wrong_classes = torch.from_numpy(present[(positions + shifts) % len(present)])
-    margins, wrong_margins, nearest = np.zeros(len(labels)), np.zeros(len(labels)), np.zeros(len(labels), dtype=int)
-    for rows, cosines in _cosines(features):
-        margins[rows.numpy()], nearest[rows.numpy()] = _margins(cosines, classes[rows], classes)
-        wrong_margins[rows.numpy()] = _margins(cosines, wrong_classes[rows], classes)[0]
-
-    is_judged = np.bincount(labels)[labels] > 1  # A class of one has nothing to be compared with.
-    if not is_judged.any():
-        return LabelDoubts(np.zeros(len(labels)), nearest, 0.0)
-    # The limit that finds nearly every wrong label is used if right ones seldom reach it. Otherwise the classes are
-    # close, and only the most extreme margins say anything.
-    median, deviation = np.median(margins[is_judged]), median_abs_deviation(margins[is_judged], scale="normal")
-    limit = min(np.quantile(wrong_margins, 1 - SWAPS_TO_FIND), median + GREATEST_LIMIT * deviation)
-    if limit < median + LEAST_LIMIT * deviation:
-        limit = median + GREATEST_LIMIT * deviation
-    limit = max(limit, 0)
-    return LabelDoubts(np.where(is_judged, margins - limit, 0), nearest, float(np.mean(wrong_margins > limit)))
-
-
-def _margins(cosines: Tensor, claimed: Tensor, classes: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """How much nearer each row is to other classes' images than to its `claimed` class's; and the nearest other."""
-    is_claimed, most = claimed[:, None] == classes, min(MOST_NEIGHBOURS, len(classes))
-    own, other = (cosines.masked_fill(hidden, -2).topk(most) for hidden in (~is_claimed, is_claimed))
-    # In a large class two or three wrong labels could vouch for each other, so more neighbours are counted.
-    neighbours = ((is_claimed.sum(dim=1, keepdim=True) - 1) // 4).clamp(1, most)
-    weights = (torch.arange(most) < neighbours) / neighbours
-    return ((other.values - own.values) * weights).sum(dim=1).numpy(), other.indices[:, 0].numpy()
+    step = 1 + len(held_out) // MOST_CALIBRATED
+    logits, labels = held_out.evidence.logits[::step], held_out.labels[::step]
+    own = np.array([log_softmax(logits / each)[np.arange(len(labels)), labels] for each in TEMPERATURES])
+    likelihoods = np.log((1 - WRONG_SHARE) * np.exp(own) + WRONG_SHARE / logits.shape[1]).sum(axis=1)
+    temperature = np.exp(np.exp(log_softmax(likelihoods)) @ np.log(TEMPERATURES))
+    return Calibration(max(len(labels), MIN_IMAGES), float(temperature))

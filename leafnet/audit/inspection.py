@@ -20,14 +20,10 @@ from leafnet.data.loader import LeafDataset
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError
-from leafnet.fewshot.extraction import round_to_bf16
-from leafnet.fewshot.features import extract_features
-from leafnet.fewshot.network import PrototypeNetwork
-from leafnet.leaves.traits import GROUND_COLOUR, IS_LEAF
+from leafnet.leaves.traits import GROUND_COLOUR, IS_LEAF, mostly_leaves
 from leafnet.nn.devices import find_device
 from leafnet.overwrite import write_output
 from leafnet.preprocessing import Preprocessing
-from leafnet.progress import progress
 from leafnet.report.page import write_page
 from leafnet.report.pictures import thumbnail
 from leafnet.statistics import wilson_interval
@@ -36,16 +32,39 @@ from leafnet.statistics import wilson_interval
 PREPROCESSING = Preprocessing(224, "pad", find_leaves=True)
 IMAGES_IN_MEMORY = 512
 
+UNREADABLE, CONFLICTS, TOO_FEW_CLASSES = "Unreadable files", "Taxonomy conflicts", "Nothing to fit"
+NAMES, DUPLICATES, LABELS = "Names that differ only in case or spacing", "Duplicates", "Labels to check"
+PHOTOS, SPLIT, BACKGROUND, NOTES = "Poor photos", "The split", "The background", "Other notes"
+STOP_A_FIT = (UNREADABLE, CONFLICTS, TOO_FEW_CLASSES)
+# What to do about each kind of finding, the most pressing first.
+REMEDIES = {
+    UNREADABLE: "Copy each again from the camera, or remove it and any row that names it.",
+    CONFLICTS: "Give each name the same parent in every row or folder.",
+    TOO_FEW_CLASSES: "Add training images of at least two classes, in a folder for each or with a column of names.",
+    NAMES: "If they are one class, spell them alike. Otherwise they are learnt as two.",
+    DUPLICATES: "Keep one file of each pair. Under two labels, keep the right one; across splits, the training one.",
+    LABELS: "Look at each, and correct or remove it only if it is wrong. A few right labels in 100 are doubted too.",
+    PHOTOS: "See their outlines with leafnet leaves. Take again, or remove, any that shows no whole, sharp leaf.",
+    SPLIT: "Keep each plant's photos on one side of the split, and give every class images on both sides.",
+    BACKGROUND: "Photograph the classes in mixed order, on more than one day, with the same paper and light for all.",
+    NOTES: "Check that your data was read as you meant. None of these stops a fit.",
+}
+
 
 @dataclass
 class Inspection:
-    """`suspects` holds every training image, the most doubtful first. A doubt above 0 is worth a look."""
+    """What was found.
+
+    Attributes:
+        warnings: Sentences, under the headings of `REMEDIES`.
+        suspects: Every training image whose label could be checked, the most doubtful first. Above 0 is in doubt.
+    """
 
     root: str
     layout: str
     taxa: str
     classes: list[dict[str, Any]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: dict[str, list[str]] = field(default_factory=lambda: {heading: [] for heading in REMEDIES})
     conflicts: list[str] = field(default_factory=list)
     alike_names: list[str] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -54,10 +73,22 @@ class Inspection:
     label_sensitivity: float | None = None
     background: dict[str, float] | None = None
     training_classes: int = 0
+    backbone: str | None = None
 
     @property
     def can_be_fitted(self) -> bool:
-        return not (self.unreadable or self.conflicts) and self.training_classes > 1
+        return self.problems().keys().isdisjoint(STOP_A_FIT)
+
+    @property
+    def doubtful(self) -> list[dict[str, Any]]:
+        return [row for row in self.suspects if row["doubt"] > 0]
+
+    def verdict(self) -> str:
+        """Whether `fit` would refuse the data."""
+        if stopping := [heading.lower() for heading in self.problems() if heading in STOP_A_FIT]:
+            return f"leafnet fit would refuse this data. First put right: {', '.join(stopping)}."
+        advice = "None of the findings stops it." if self.problems() else "No faults were found."
+        return f"leafnet fit would accept this data. {advice}"
 
     def summary(self) -> list[str]:
         sizes = [row["images"] for row in self.classes]
@@ -74,30 +105,21 @@ class Inspection:
                 )
             )
         if self.label_sensitivity is not None:
-            lines.append(f"The label check would find about {self.label_sensitivity:.0%} of wrong labels here.")
+            lines.append(
+                f"Labels in doubt: {len(self.doubtful):,} of {len(self.suspects):,}. The check would find about "
+                f"{self.label_sensitivity:.0%} of wrong labels here."
+            )
         return lines
 
     def problems(self) -> dict[str, list[str]]:
-        warnings = list(self.warnings)
-        if self.background and self.background["least"] > self.background["chance"] + 0.01:
-            warnings.append(
-                "The background hints at the class. A model may learn the light or the paper, and fail later. "
-                "Photograph the classes in mixed order, on more than one day."
-            )
-        if self.label_sensitivity is not None and self.label_sensitivity < 0.5:
-            warnings.append("The classes are too close to judge labels by. Most wrong ones would not be listed.")
-        if self.training_classes < 2:
-            warnings.append("Fewer than two classes have a training image, so there is nothing to fit.")
-        doubtful = [row for row in self.suspects if row["doubt"] > 0]
-        found = {
-            "Unreadable files": [f"{path}: {cause}" for path, cause in self.unreadable.items()],
-            "Taxonomy conflicts": self.conflicts,
-            "Names that differ only in case or spacing": self.alike_names,
-            "Duplicates": ["{first} and {second}: {remark}".format(**pair) for pair in self.duplicates],
-            "Labels to check": [
-                "{path} is labelled {label}, but resembles {resembles}".format(**row) for row in doubtful
-            ],
-            "Warnings": warnings,
+        """The findings, under their headings in `REMEDIES`."""
+        found = self.warnings | {
+            UNREADABLE: [f"{path}: {cause}" for path, cause in self.unreadable.items()],
+            CONFLICTS: self.conflicts,
+            TOO_FEW_CLASSES: ["Fewer than two classes have a training image."] if self.training_classes < 2 else [],
+            NAMES: self.alike_names,
+            DUPLICATES: ["{first} and {second}: {remark}".format(**pair) for pair in self.duplicates],
+            LABELS: ["{path} is labelled {label}, but resembles {resembles}".format(**row) for row in self.doubtful],
         }
         return {heading: lines for heading, lines in found.items() if lines}
 
@@ -107,11 +129,15 @@ class Inspection:
                 "inspection.html",
                 output,
                 title=Path(self.root).name,
-                made_with="leafnet inspect",
+                made_with=f"the network {self.backbone}" if self.backbone else "no network",
+                remedies=REMEDIES,
+                stop_a_fit=STOP_A_FIT,
                 found=self,
-                picture=lambda path: thumbnail(Path(self.root, path)),
+                picture=lambda path: thumbnail(Path(self.root, path) if path else None),
             )
-        write_output(output, json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n")
+        warnings = [text for texts in self.warnings.values() for text in texts]
+        everything = asdict(self) | {"warnings": warnings, "can_be_fitted": self.can_be_fitted}
+        write_output(output, json.dumps(everything, indent=2, ensure_ascii=False) + "\n")
         return output
 
 
@@ -122,7 +148,8 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
     except TaxonomyConflict as error:
         index, conflicts = error.flat, error.conflicts
     found = Inspection(str(index.root.resolve()), index.layout, index.taxonomy.summary(), _class_counts(index))
-    found.conflicts, found.alike_names, found.warnings = conflicts, alike_names(index.taxonomy), list(index.warnings)
+    found.conflicts, found.alike_names = conflicts, alike_names(index.taxonomy)
+    found.warnings[NOTES] += index.warnings
     store = None
     while store is None and len(index):
         try:
@@ -136,27 +163,41 @@ def inspect_data(root: Path, backbone: str | None, weights: str | None = None, *
     if store is None:
         return found
     if index.is_split:
-        found.warnings += split_warnings(index, store.pictures, index.splits)
+        found.warnings[SPLIT] += split_warnings(index, store.pictures, index.splits)
     training_rows = training_rows[~store.is_empty[training_rows]]
-    found.warnings += leaf_warnings(index, store.findings) + setup_warnings(index, store, training_rows)
+    if mostly_leaves(store.traits):  # Otherwise a fit uses every photo whole, and no page is empty to it.
+        found.training_classes = len(np.unique(index.labels[training_rows]))
+    found.warnings[PHOTOS] += leaf_warnings(index, store.findings)
+    found.warnings[BACKGROUND] += setup_warnings(index, store, training_rows)
     duplicates = [_duplicate(index, store, *pair) for pair in copies(store.pictures)]
     found.duplicates = sorted(duplicates, key=lambda pair: not pair["serious"])
 
     if len(index) > MOST_COMPARED:
-        found.warnings.append(
+        found.warnings[NOTES].append(
             f"Pixels are compared only in sets of up to {MOST_COMPARED:,} images. Inspect it in parts."
         )
     elif len(index) > 1:
         colours = _backgrounds(store)
         accuracy, chance = doubts.background_accuracy(colours, index.labels, index.groups, store.pictures)
         found.background = {"accuracy": accuracy, "least": wilson_interval(accuracy, len(index))[0], "chance": chance}
+        if found.background["least"] > chance + 0.01:
+            found.warnings[BACKGROUND].append("It hints at the class. A model may learn it, and fail on other photos.")
         if backbone and len(np.unique(index.labels[training_rows])) > 1:
             try:
-                blocks = stage_features(index, store, training_rows, backbone, weights)
-                found.suspects, found.label_sensitivity = _suspects(index.subset(training_rows.tolist()), blocks)
+                _check_labels(found, LeafDataset(index, store, training_rows, find_device()), backbone, weights)
             except LeafnetError as error:  # Everything else that was found still stands.
-                found.warnings.append(f"Labels were not checked. {error}")
+                found.warnings[NOTES].append(f"Labels were not checked. {error}")
     return found
+
+
+def _check_labels(found: Inspection, dataset: LeafDataset, backbone: str, weights: str | None) -> None:
+    held_out = doubts.cross_validate(doubts.load_network(backbone, weights, PREPROCESSING.image_size), dataset)
+    if held_out is None:
+        raise LeafnetError("No class has two images to compare. Add a second of each.")
+    found.backbone = backbone
+    found.suspects, found.label_sensitivity = doubts.label_doubts(held_out, dataset.taxonomy.classes)
+    if found.label_sensitivity < 0.5:
+        found.warnings[NOTES].append("The classes are too close to judge labels by. Most wrong ones would be missed.")
 
 
 def _class_counts(index: Index) -> list[dict[str, Any]]:
@@ -177,54 +218,12 @@ def _duplicate(index: Index, store: ImageStore, first: int, second: int) -> dict
     return {"first": index.paths[first], "second": index.paths[second], "remark": remark, "serious": bool(faults)}
 
 
-def _chunks(rows: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(rows, math.ceil(len(rows) / IMAGES_IN_MEMORY))
-
-
 def _backgrounds(store: ImageStore) -> Tensor:
     """`[images, 12]` colours: four times that of the ground around the first leaf, or else those of the four edges."""
     traits = store.traits[store.starts]
     colours = torch.tensor(2.55 * traits[:, GROUND_COLOUR]).repeat(1, 4)  # On the scale of 8-bit values.
     if len(whole := np.flatnonzero(traits[:, IS_LEAF.start] == 0)):
-        for rows in _chunks(whole):
+        for rows in np.array_split(whole, math.ceil(len(whole) / IMAGES_IN_MEMORY)):
             pixels = torch.from_numpy(store.remapped().read(store.starts[rows]))
             colours[rows] = doubts.border_colours(pixels.permute(0, 3, 1, 2))
     return colours
-
-
-@torch.no_grad()
-def stage_features(
-    index: Index, store: ImageStore, rows: np.ndarray, backbone: str, weights: str | None = None
-) -> list[Tensor]:
-    """Each photo's mean over its leaves, a `[len(rows), width]` block each, in bf16 to halve the memory.
-
-    They are quick.yaml's first view, so a fit finds them in the cache.
-    """
-    device = find_device()
-    network = PrototypeNetwork(1, [(backbone, store.preprocessing.image_size)], leaf_pooling=True)
-    network.backbones[0].load_weights(weights)
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    round_to_bf16(network.backbones)
-    network.centre_outlines(store.traits)
-    parts = []
-    for chunk in progress(_chunks(rows), "Extracting features", unit="part"):
-        dataset = LeafDataset(index, store.remapped(), chunk, device)
-        leaves = torch.from_numpy(extract_features(network, dataset, views=1)[:, 0]).split(store.counts[chunk].tolist())
-        parts.append(torch.stack([each.mean(dim=0) for each in leaves]).bfloat16())
-    return list(torch.cat(parts).split(network.widths, dim=1))
-
-
-def _suspects(index: Index, blocks: list[Tensor]) -> tuple[list[dict[str, Any]], float]:
-    doubt, nearest, sensitivity = doubts.label_doubts(blocks, index.labels)
-    names = [index.taxonomy.classes[label] for label in index.labels]
-    suspects = [
-        {
-            "path": index.paths[row],
-            "label": names[row],
-            "resembles": names[nearest[row]],
-            "nearest": index.paths[nearest[row]],
-            "doubt": round(float(doubt[row]), 4),
-        }
-        for row in np.argsort(-doubt, kind="stable")
-    ]
-    return suspects, sensitivity

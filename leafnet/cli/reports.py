@@ -97,7 +97,7 @@ def inspect(arguments: list[str]) -> int:
     if output and output.suffix.lower() not in (".html", ".json"):
         raise LeafnetError(f"--output {output} should end in .html or .json.")
 
-    from leafnet.audit.inspection import inspect_data
+    from leafnet.audit.inspection import REMEDIES, inspect_data
     from leafnet.overwrite import check_overwrite
     from leafnet.runs import RunFolder
 
@@ -106,13 +106,9 @@ def inspect(arguments: list[str]) -> int:
     found = inspect_data(backbone=None if backbone == "none" else backbone, **options)
     for line in found.summary():
         print(printable(line))
-    problems = found.problems()
-    for heading, lines in problems.items():
+    for heading, lines in found.problems().items():
         more = [f"and {len(lines) - 15} more"] if len(lines) > 15 else []
-        print(f"\n{heading}:", *map(printable, lines[:15] + more), sep="\n  ")
-    if not problems:
-        print("\nNo faults were found.")
-    print(f"\nIn full: {found.write(output or RunFolder.fresh('inspect').path / 'inspection.html')}")
-    if not found.can_be_fitted:
-        print("leafnet: `fit` would refuse this data until the faults above are corrected.", file=sys.stderr)
+        print(f"\n{heading}:", *map(printable, lines[:15] + more), f"What to do: {REMEDIES[heading]}", sep="\n  ")
+    print(f"\n{found.verdict()}", file=sys.stdout if found.can_be_fitted else sys.stderr)
+    print(f"In full: {found.write(output or RunFolder.fresh('inspect').path / 'inspection.html')}")
     return 0 if found.can_be_fitted else 1

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy.special import stdtrit
 
 from leafnet.card import ModelCard
 from leafnet.decision.classes import PRIOR_PLANTS, separations, shortfalls
@@ -18,7 +19,6 @@ from leafnet.decision.verdicts import decide
 from leafnet.errors import LeafnetError
 from leafnet.inference.engines import is_exported, model_file
 from leafnet.inference.verify import SEPARATOR
-from leafnet.statistics import Z_95
 
 # Separations, in standard deviations between plants. At 2, one plant in six is nearer the other class's mean.
 SAME, ALIKE = 2.0, 3.0
@@ -44,8 +44,17 @@ class Pair:
     ['too few plants to tell', 'cannot be told apart']
     """
 
-    COLUMNS: ClassVar = ("first", "second", "finding", "separation", "first_plants", "second_plants", "note")
-    COLUMNS += ("low", "high")
+    COLUMNS: ClassVar = (
+        "first",
+        "second",
+        "finding",
+        "separation",
+        "first_plants",
+        "second_plants",
+        "note",
+        "low",
+        "high",
+    )
 
     first: str
     second: str
@@ -55,9 +64,12 @@ class Pair:
 
     @property
     def margin(self) -> float:
-        """Half the 95% interval of a standardised difference, by the usual large-sample variance."""
-        freedom = self.first_plants + self.second_plants - 2 + PRIOR_PLANTS
-        return Z_95 * math.sqrt(1 / self.first_plants + 1 / self.second_plants + self.separation**2 / (2 * freedom))
+        """Half the 95% interval of a standardised difference, from Student's t and the usual variance."""
+        # A class with no held-out plant still has the one that it was learnt from.
+        first, second = max(self.first_plants, 1), max(self.second_plants, 1)
+        freedom = first + second - 2 + PRIOR_PLANTS
+        variance = 1 / first + 1 / second + max(self.separation, 0) ** 2 / (2 * freedom)
+        return float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
 
     @property
     def low(self) -> float:
@@ -65,7 +77,8 @@ class Pair:
 
     @property
     def high(self) -> float:
-        return round(self.separation + self.margin, 2)
+        # Holding plants out of a small class pushes a separation below 0, which no true one is.
+        return round(max(self.separation, 0) + self.margin, 2)
 
     @property
     def finding(self) -> str:
@@ -159,7 +172,7 @@ def find_synonyms(card: ModelCard, held_out: HeldOut, also: Iterable[tuple[str, 
         wanted = {(first[place], second[place]) for place in closest}
         wanted |= {tuple(sorted(card.taxonomy.positions(names))) for names in also}
         for a, b in sorted(wanted, key=lambda pair: (distances[pair], pair)):
-            if counts[a] and counts[b]:
+            if np.isfinite(distances[a, b]):
                 separation = round(float(distances[a, b]), 2)
                 pairs.append(Pair(classes[a], classes[b], separation, int(counts[a]), int(counts[b])))
     else:

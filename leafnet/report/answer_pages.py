@@ -1,7 +1,7 @@
 """The pages that `predict` and `verify` write: cards with pictures, and a table with a row for each plant."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -13,7 +13,7 @@ from leafnet.inference.inputs import Picture
 from leafnet.inference.outputs import carried_cells, carried_names
 from leafnet.inference.references import References
 from leafnet.inference.verify import SEPARATOR, TagCheck, count_outcomes, joined_columns
-from leafnet.report.answers import answer_card, check_card
+from leafnet.report.answers import Card, answer_card, check_card
 from leafnet.report.page import name_of, write_page
 
 MOST_CARDS = 100  # A page with more would be slow to open. Its table still has every row.
@@ -31,7 +31,7 @@ def write_answers_page(
             shown.add(key)
         by_key.setdefault(key, []).append((picture, answer if key in shown else replace(answer, outlines=[])))
     plants, facts = _described(list(by_key.values()))
-    rows, cards = [], []
+    rows, cards = [], list[Card]()
     for photos in plants:
         picture, answer = min(photos, key=lambda photo: (photo[1].label is None, photo[1].verdict == "error"))
         name = picture.pool.name if picture.pool else picture.name
@@ -80,11 +80,14 @@ def _described(plants: list[Photos]) -> tuple[list[Photos], dict[str, Any]]:
 
 def _with_photos(row: dict[str, str], photos: Photos) -> dict[str, str]:
     """The row, then a plant's files, what is wrong with any of them, and the user's own columns."""
-    faults = {picture.name: answer.error or answer.photo_note for picture, answer in photos}
+    files = defaultdict(list)  # By what is wrong with them.
+    for picture, answer in photos:
+        files[answer.error or answer.photo_note].append(picture.name)
     own = joined_columns(picture for picture, _ in photos)
     if "plant" in row:
-        row["photos"] = SEPARATOR.join(faults)
-        faults = {name: f"{name}: {fault}" for name, fault in faults.items() if fault}
+        row["photos"] = ", ".join(picture.name for picture, _ in photos)
+        row["photo note"] = SEPARATOR.join(f"{', '.join(names)}: {fault}" for fault, names in files.items() if fault)
         own = {heading: text for heading, text in own.items() if (heading.lower(), text) != ("plant", row["plant"])}
-    row["photo note"] = SEPARATOR.join(faults.values())
-    return row | carried_cells(own.items(), carried_names(own, row))
+    else:
+        row["photo note"] = SEPARATOR.join(files)
+    return {**row, **carried_cells(own.items(), carried_names(own, row))}

@@ -1,6 +1,7 @@
 """Everything that the report and the W&B dashboard show about a run, as plain numbers."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from leafnet.checkpoint import load_model
 from leafnet.data.archives import is_archive, unpack_to_cache
 from leafnet.errors import LeafnetError
 from leafnet.inference.references import References, model_folder
-from leafnet.results import count_verdicts, verdict_rows
 from leafnet.runs import RunFolder, flatten
 from leafnet.statistics import reliability
 from leafnet.tables import read_csv
@@ -23,6 +23,7 @@ class RunNumbers:
     Attributes:
         origin: The model's own folder, which for a test is not the folder that is read.
         part: The part of the results that `predictions` are of: the test split or, without one, cross-validation.
+        scores: That part. Both are empty if nothing was scored.
     """
 
     def __init__(self, run: RunFolder) -> None:
@@ -39,7 +40,8 @@ class RunNumbers:
         self.network, self.card, self.held_out = load_model(self.model)
         self.origin, self.references = model_folder(self.model), References.open(self.model)
         parts = ("test", "cross_validation") if run.is_run() else ("test", "val")
-        self.part = next((part for part in parts if part in self.results), None)
+        self.part = next((part for part in parts if part in self.results), "")
+        self.scores = self.results.get(self.part, {})
         table = run.cross_validation if self.part == "cross_validation" else run.predictions
         known = set(self.card.taxonomy.classes)
         self.predictions = [row for row in read_csv(table) if row["truth"] in known] if self.part else []
@@ -53,7 +55,8 @@ class RunNumbers:
         if root and not Path(root).exists() and self.run.is_run():
             given = Path(flatten(self.run.read_config()).get("data.root") or "")
             if is_archive(given):
-                unpack_to_cache(given)  # The cache dropped its copy. An unchanged archive returns to the same place.
+                with suppress(LeafnetError):  # A report is still useful without its pictures.
+                    unpack_to_cache(given)  # The cache dropped its copy, which returns to the same place.
         return root
 
     @cached_property
@@ -78,15 +81,6 @@ class RunNumbers:
         wrong = [row for row in self.predictions if row["label"] and row["label"] != row["truth"]]
         return sorted(wrong, key=lambda row: -float(row["confidence"]))
 
-    def confused_pairs(self) -> list[dict[str, Any]]:
-        """Pairs of classes, with how often each was taken for the other."""
-        taken = Counter((row["truth"], row["label"]) for row in self.mistakes)
-        pairs = Counter((min(pair), max(pair)) for pair in taken.elements())
-        return [
-            {"first": a, "second": b, "first_as_second": taken[a, b], "second_as_first": taken[b, a]}
-            for (a, b), _ in pairs.most_common()
-        ]
-
     def per_class(self) -> list[dict[str, Any]]:
         answers = defaultdict(list)
         for row in self.predictions:
@@ -94,15 +88,16 @@ class RunNumbers:
         rows = []
         for *above, name in self.card.taxonomy.lineages:
             given = answers[name]
-            wrong = Counter(label for label in given if label and label != name).most_common(1)
+            wrong = Counter(label for label in given if label and label != name).most_common(2)
+            is_clear = len(wrong) == 1 or (wrong and wrong[0][1] > wrong[1][1])
             rows.append(
                 {
                     "name": name,
                     "above": " / ".join(above[-2:]),
                     "trained": self.training_counts[name],
                     "scored": len(given),
-                    "accuracy": given.count(name) / len(given) if given else None,
-                    "taken_for": wrong[0][0] if wrong else "",
+                    "right": given.count(name),
+                    "taken_for": wrong[0][0] if is_clear else "",
                 }
             )
         return rows
@@ -110,9 +105,6 @@ class RunNumbers:
     def reliability(self) -> tuple[list[dict[str, float]], float]:
         confidence = np.array([float(row["confidence"]) for row in self.predictions])
         return reliability(confidence, np.array([row["label"] == row["truth"] for row in self.predictions]))
-
-    def verdicts(self) -> list[dict[str, str]]:
-        return verdict_rows(count_verdicts(self.predictions))
 
     @cached_property
     def class_similarity(self) -> np.ndarray:

@@ -42,7 +42,7 @@ def templates() -> jinja2.Environment:
 
 def name_of(model: str | Path) -> str:
     """What a page calls a model: its run folder, or else its file."""
-    return f"the model {model_folder(model).path.resolve().name}"
+    return f"the model “{model_folder(model).path.resolve().name}”"
 
 
 def render(template: str, title: str, made_with: str, **values: Any) -> str:

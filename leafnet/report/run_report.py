@@ -2,12 +2,13 @@
 
 import itertools
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from leafnet.images import UnreadableImage
-from leafnet.inference.synonyms import CAUTION, SCALE, find_synonyms
+from leafnet.inference.synonyms import CAUTION, SCALE, Pair, find_synonyms
 from leafnet.overwrite import may_replace
 from leafnet.report import charts
 from leafnet.report.answers import ShownPhoto, show_photo
@@ -16,21 +17,28 @@ from leafnet.report.numbers import RunNumbers
 from leafnet.report.page import name_of, write_page
 from leafnet.report.pictures import thumbnail
 from leafnet.report.published import method_of
-from leafnet.results import PARTS, accuracy_rows, cautions, score_notes
+from leafnet.report.summary import KINDS, summary
+from leafnet.results import PARTS, PLAIN_NAMES, accuracy_rows, cautions, count_verdicts, score_notes, verdict_rows
 from leafnet.runs import RunFolder, flatten
 from leafnet.tables import read_csv
+
+# Below these, a chart or a column says nothing.
+LEAST_TAXA_FOR_TOP_5, LEAST_CLASSES_FOR_MAP, LEAST_ANSWERS_FOR_CHART = 11, 8, 100
 
 
 def write_report(folder: RunFolder, output: Path | None = None) -> Path:
     """Write `report.html` in the folder, or `output`. Its size is bounded but for the class table."""
     numbers = RunNumbers(folder)
     results, taxonomy = numbers.results, numbers.card.taxonomy
-    kinds = [row[0] if len(row) > 1 else "" for row in (lineage[-3:] for lineage in taxonomy.lineages)]
-    bins, calibration_error = numbers.reliability() if numbers.predictions else ([], None)
     facts = [Path(results["data"].get("root", "")).name, taxonomy.summary()]
     if numbers.origin.is_run():
         settings = flatten(numbers.origin.read_config())
         facts.append(f"{method_of(settings, list(taxonomy.ranks))}, {settings['model.backbone']}")
+    taken = Counter((row["truth"], row["label"]) for row in numbers.mistakes)
+    synonyms = find_synonyms(numbers.card, numbers.held_out, taken) if numbers.held_out else None
+    # A frozen model's likenesses are its separations. A map of its prototypes would be a second, different account.
+    has_bank = numbers.card.network["kind"] != "prototypes" and len(taxonomy) >= LEAST_CLASSES_FOR_MAP
+    kinds = [row[0] if len(row) > 1 else "" for row in (lineage[-3:] for lineage in taxonomy.lineages)]
     return write_page(
         "report.html",
         output or _own_report(folder),
@@ -38,23 +46,46 @@ def write_report(folder: RunFolder, output: Path | None = None) -> Path:
         made_with=name_of(numbers.model),
         facts=[fact for fact in facts if fact],
         numbers=numbers,
+        kind=KINDS.get(numbers.part, ""),
+        summary=summary(numbers),
         cautions=list(dict.fromkeys([*cautions(results), *numbers.card.trust_notes()])),
-        accuracy={
-            title: (accuracy_rows(results[part]), score_notes(results, part))
-            for part, title in PARTS.items()
-            if results.get(part, {}).get("ranks")
-        },
-        synonyms=find_synonyms(numbers.card, numbers.held_out) if numbers.held_out and "model" not in results else None,
+        pairs=_pairs(taken, synonyms.pairs if synonyms else []),
+        synonyms=synonyms,
         synonyms_text={"scale": SCALE, "caution": CAUTION},
         sheets=_sheets(numbers),
         picture=lambda path: thumbnail(numbers.file(path), numbers.card.preprocessing),
+        accuracy={title: _scores(numbers, part) for part, title in PARTS.items() if results.get(part, {}).get("ranks")},
+        verdicts=verdict_rows(count_verdicts(numbers.predictions)),
+        reliability=_reliability(numbers) if len(numbers.predictions) >= LEAST_ANSWERS_FOR_CHART else None,
         curves=_curves(numbers),
         heat_maps=_heat_maps(numbers),
-        reliability=_reliability_chart(bins) if bins else None,
-        calibration_error=calibration_error,
-        class_map=charts.scatter(numbers.class_map(), taxonomy.classes, kinds),
-        class_tree=charts.tree(numbers.class_tree()),
+        class_map=has_bank and charts.scatter(numbers.class_map(), taxonomy.classes, kinds),
+        class_tree=has_bank and charts.tree(numbers.class_tree()),
     )
+
+
+def _pairs(taken: Counter[tuple[str, str]], measured: list[Pair]) -> list[dict[str, Any]]:
+    """The one list of look-alikes: possible synonyms, then the most often mistaken, then the least separated.
+
+    `taken` counts the mistakes by true and given class, and `measured` is the closest first.
+    """
+    by_names = {frozenset((pair.first, pair.second)): pair for pair in measured}
+    rows = []
+    for names in dict.fromkeys([*by_names, *map(frozenset, taken)]):
+        first, second = sorted(names)
+        pair, counts = by_names.get(names), (taken[first, second], taken[second, first])
+        if any(counts) or (pair and pair.finding != "distinct"):
+            is_same = bool(pair and pair.finding == "cannot be told apart")
+            rows.append({"first": first, "second": second, "counts": counts, "measured": pair, "is_same": is_same})
+    return sorted(rows, key=lambda row: (not row["is_same"], -sum(row["counts"])))
+
+
+def _scores(numbers: RunNumbers, part: str) -> tuple[list[dict[str, str]], list[str]]:
+    rows = accuracy_rows(numbers.results[part])
+    for row, rank in zip(rows, reversed(numbers.results[part]["ranks"]), strict=False):
+        if len(numbers.card.taxonomy.names(rank)) < LEAST_TAXA_FOR_TOP_5:
+            del row[PLAIN_NAMES[1]]
+    return rows, score_notes(numbers.results, part)
 
 
 def _own_report(folder: RunFolder) -> Path:
@@ -96,9 +127,10 @@ def _curves(numbers: RunNumbers) -> list[dict[str, Any]]:
     return found
 
 
-def _reliability_chart(bins: list[dict[str, float]]) -> dict[str, Any]:
+def _reliability(numbers: RunNumbers) -> dict[str, Any]:
+    bins, error = numbers.reliability()
     series = {"this model": [(row["confidence"], row["accuracy"]) for row in bins], "perfect": [(0.0, 0.0), (1.0, 1.0)]}
-    return charts.line_chart("How often an answer is right", "confidence", series, 1)
+    return charts.line_chart("How often an answer is right", "confidence", series, 1) | {"error": error}
 
 
 def _heat_maps(numbers: RunNumbers) -> list[dict[str, Any]]:
