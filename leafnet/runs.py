@@ -285,11 +285,16 @@ def experiment_settings(config: dict[str, Any]) -> dict[str, Any]:
 def changed_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """The names of those that differ. One that a side lacks, as an earlier release may, is no change while it is off.
 
+    That does not hold for arguments that are recorded only when they are given, since their defaults are not known.
+
     >>> changed_settings({"beta": 6, "lr": 0.1}, {"beta": 6.0, "lr": 0.2, "layer_decay": None})
     ['lr']
     """
-    return [
-        name
-        for name, value in {**first, **second}.items()
-        if (first[name] != second[name] if name in first and name in second else value)
-    ]
+    changed = []
+    for name, value in {**first, **second}.items():
+        if name in first and name in second:
+            if first[name] != second[name]:
+                changed.append(name)
+        elif value or any(part in name for part in (".backbone_options.", ".dict_kwargs.")):
+            changed.append(name)
+    return changed

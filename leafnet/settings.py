@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from leafnet.errors import LeafnetError
 from leafnet.migrations import UNKNOWN
 from leafnet.taxonomy import Taxonomy
 
@@ -89,6 +91,17 @@ def imported_class(path: str) -> type | None:
     module, _, name = path.rpartition(".")
     found = getattr(sys.modules.get(module), name, None)
     return found if isinstance(found, type) else None
+
+
+def require_imported(path: str, role: str) -> type:
+    """The class that a saved model names as its `role`. The user must have imported it, and is told how."""
+    if found := imported_class(path):
+        return found
+    module = path.rpartition(".")[0]
+    remedy = f"If you trust that code, add --import {shlex.quote(module)} to the command, or import it in Python."
+    if module == "__main__" or not all(part.isidentifier() for part in path.split(".")):
+        remedy = "It was defined in a script, a notebook or a function, so open, score or export the model there."
+    raise LeafnetError(f"The {role} is the class {path!r}, and a saved model never chooses code to run. {remedy}")
 
 
 def from_plain(description: Any, base: type) -> partial[Any]:

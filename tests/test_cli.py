@@ -9,7 +9,7 @@ from pathlib import Path
 import lxml.html
 import numpy as np
 import pytest
-from conftest import TINY_FROZEN, run
+from conftest import TINY, TINY_FROZEN, run
 from PIL import Image
 
 from leafnet import LeafDataModule
@@ -41,6 +41,12 @@ def test_a_paper_recipe_prints_a_researchers_lines(leaves, pel_run, capsys):
     assert printed.count("top-1") == 2 and not any(word in printed for word in ("sitting", "verdict", "calibrated"))
     run("test", pel_run, leaves / "images")
     assert "verdict" in capsys.readouterr().out
+
+
+def test_fine_tuning_on_ones_own_photos_prints_a_curators_lines(leaves, capsys):
+    run("fit --config finetune.yaml", TINY, "--trainer.max_epochs 1 --run_dir run --data.root", leaves)
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("named rightly", "sitting", "leafnet predict run"))
 
 
 def test_lightning_advertises_nothing(caplog):

@@ -117,6 +117,26 @@ def test_runs_of_edited_code_are_not_averaged():
     assert [(row["method"], row["runs"]) for row in compare("runs")] == [("Loss, code 11", 2), ("Loss, code 22", 1)]
 
 
+def test_code_that_was_edited_between_two_methods_is_noted(capsys):
+    for name, criterion in (("11", CE), ("22", PEL)):
+        write_run(f"runs/{name}", 100, criterion, backbone="mine.Net")
+        write_json(Path("runs", name, "code.json"), {"mine.Net": name})
+    run("compare runs")
+    assert "different versions of mine.Net: 11, 22" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("off", [False, 0, None])
+def test_a_backbones_part_that_is_switched_off_is_not_averaged_with_its_default(off):
+    write_run("runs/a", 100, backbone_options=None)
+    write_run("runs/b", 120, backbone_options={"attention": off})
+    assert [(row["method"], row["top-1"]) for row in compare("runs")] == [("CE", 50), (f"CE, attention {off}", 60)]
+
+
+def test_a_copy_of_a_papers_loss_does_not_take_its_name():
+    write_run("run", 100, {"class_path": "mine.PELLoss"})
+    assert compare("run")[0]["method"] == "mine.PELLoss"
+
+
 def test_a_difference_that_the_names_hide_and_an_unfinished_run_are_noted(capsys):
     write_run("runs/a", 100, backbone="resnet18")
     write_run("runs/b", 107, PEL, backbone="resnet50")

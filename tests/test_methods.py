@@ -161,6 +161,15 @@ for options in (dict(strategy="ddp_fork", devices=2), dict(devices=1)):
         assert_close(torch.load(f"{name}1.pt"), torch.load(f"{name}2.pt"), atol=1e-5, rtol=1e-5)
 
 
+def test_a_method_draws_by_the_first_process_seed():
+    trainer = Trainer(**QUIET, max_steps=1, enable_checkpointing=False)
+    trainer.strategy.broadcast = lambda value, src=0: 7 if value == 123 else value
+    model = tiny(method=CutMix())
+    torch.manual_seed(123)
+    trainer.fit(model, Noise())
+    assert model.seed == 7
+
+
 def test_the_command_line_chooses_a_method_and_logs_its_terms(leaves):
     flags = "--model.method SecondView --model.method.view_weight 0.5 --trainer.max_epochs 1 --data.batch_size 18"
     run("fit --config pel.yaml", TINY, flags, "--run_dir first --data.root", leaves)

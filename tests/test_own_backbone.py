@@ -1,16 +1,24 @@
-"""A researcher's own backbone, from `fit` to the export."""
+"""A researcher's own backbone, from `fit` to the export, and her own data. A run folder imports neither."""
 
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from conftest import QUIET, TINY, run
 
-from leafnet import Identifier, LeafClassifier, LeafDataModule, LeafnetError, fit_run
+from leafnet import Identifier, LeafClassifier, LeafDataModule, LeafnetError, fit_run, score_run
 from leafnet.checkpoint import load_model
+from leafnet.runs import RunFolder
 
 NET = """
 import torch
+from leafnet import LeafDataModule
+
+
+class Data(LeafDataModule):
+    pass
 
 
 class Net(torch.nn.Module):
@@ -92,3 +100,21 @@ def test_a_run_is_not_reprinted_for_the_same_class_with_other_arguments(leaves):
     fit(6)
     with pytest.raises(LeafnetError, match="Small has changed"):
         fit(9)
+
+
+def test_scoring_a_run_imports_no_class_that_its_config_names(pel_run, refused):
+    folder = RunFolder(Path(shutil.copytree(pel_run, "run")))
+    config = folder.read_config()
+    config["data"]["init_args"]["transform"] = [{"class_path": "hers.Net"}]
+    folder.write_config(yaml.safe_dump(config))
+    run("test run")
+    assert score_run("run")["test"] == folder.read_results()["test"] and "hers" not in sys.modules
+
+    config["data"]["class_path"] = "hers.Data"
+    folder.write_config(yaml.safe_dump(config))
+    assert "--import hers" in refused("test run") and "hers" not in sys.modules
+    run("test run --import hers")
+
+    config["data"]["init_args"]["transform"] = [{"class_path": "theirs.Net"}]
+    folder.write_config(yaml.safe_dump(config))
+    assert "--import theirs" in refused("test run --import hers")

@@ -16,11 +16,12 @@ MINE = '''
 import torch
 import tools
 
-WEIGHTS = [1, 2]
+WEIGHTS, RANKS = [1, 2], {'genus', 'family'}
+ENTROPY = torch.nn.CrossEntropyLoss(label_smoothing=0.1)
 
 
 def scale(loss):
-    return WEIGHTS[0] * tools.twice(loss)
+    return WEIGHTS[0] * tools.twice(loss) / len(RANKS)
 
 
 class Base(torch.nn.Module):
@@ -28,9 +29,12 @@ class Base(torch.nn.Module):
 
 
 class Loss(Base):
+    def __init__(self):
+        super(Loss, self).__init__()
+
     def forward(self, logits, labels):
         """As it says."""
-        return scale(torch.nn.functional.cross_entropy(logits, labels)) + self.shift
+        return scale(ENTROPY(logits, labels)) + self.shift
 '''
 TOOLS = "def twice(value):\n    return 2 * value\n"
 
@@ -109,6 +113,8 @@ def test_a_faulty_grid_is_refused_before_any_fit(flags, message, fits, refused):
         ("shift = 3", "shift = 4", True),
         ("[1, 2]", "[3, 2]", True),
         ("2 * value", "3 * value", True),
+        ("smoothing=0.1", "smoothing=0.2", True),
+        ("'family'", "'order'", True),
         ("As it says.", "Better words.", False),
         ("+ self.shift", "+ (self.shift)  # Why.", False),
         ("class Base", "class Another:\n    pass\n\n\nclass Base", False),

@@ -87,8 +87,10 @@ def _fit(arguments: list[str]) -> RunFolder | None:
 
 
 def _is_experiment(config: dict[str, Any], results: Mapping[str, Any]) -> bool:
-    """Whether a run is read by a researcher: it is of a benchmark, or trains a network on data with no sittings."""
-    return "benchmark" in results["data"] or not (config["model"].get("frozen") or results["data"].get("sittings"))
+    """Whether a run is read by a researcher: it is of a benchmark, or of a paper's recipe on data with no sittings."""
+    # The recipes for one's own photos all take their classifier from prototypes, and the papers' do not.
+    is_paper_recipe = not (config["model"].get("frozen") or config["model"].get("head_init"))
+    return "benchmark" in results["data"] or (is_paper_recipe and not results["data"].get("sittings"))
 
 
 def demo(arguments: list[str]) -> None:

@@ -3,7 +3,6 @@
 import copy
 import difflib
 import json
-import shlex
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -24,7 +23,7 @@ from leafnet.errors import LeafnetError, listing
 from leafnet.nn import open_clip
 from leafnet.nn.devices import evaluation_mode
 from leafnet.nn.hub import cached_if_unreachable
-from leafnet.settings import class_path, from_plain, imported_class, to_plain
+from leafnet.settings import class_path, from_plain, imported_class, require_imported, to_plain
 
 HUB, FOLDER, TORCHVISION, MODULE = "hf-hub:", "local-dir:", "torchvision/", "module:"
 # Arguments of `timm.create_model` that leafnet sets itself, or that would read a file whenever a model is opened.
@@ -144,14 +143,7 @@ class Architecture:
         from_python = "From Python, use LeafClassifier.load_from_checkpoint(FILE, backbone=module)."
         if self.description is None:
             raise LeafnetError(f"The backbone is a {path!r} whose arguments were not recorded. {from_python}")
-        if imported_class(path) is None:
-            module = path.rpartition(".")[0]
-            remedy = (
-                f"If you trust that code, add --import {shlex.quote(module)} to the command, or import it in Python."
-            )
-            if module == "__main__" or not all(part.isidentifier() for part in path.split(".")):
-                remedy = "It was defined in a script, a notebook or a function, so open or export the model there."
-            raise LeafnetError(f"The backbone is the class {path!r}, and a model's file never runs code. {remedy}")
+        require_imported(path, "backbone")
         try:
             return from_plain(self.description, nn.Module)(**self.options)
         except (ValueError, TypeError) as error:

@@ -218,7 +218,8 @@ def _warnings(setting: Setting) -> Iterator[str]:
 
 
 def _version_notes(settings: list[Setting]) -> Iterator[str]:
-    versions = [run.results.get("versions", {}) for setting in settings for run in setting.runs]
+    """The libraries, and the user's own classes, that were not the same in every run."""
+    versions = [run.results.get("versions", {}) | run.folder.read_code() for each in settings for run in each.runs]
     for name in dict.fromkeys(name for each in versions for name in each):
         if len(found := sorted({each[name] for each in versions if name in each})) > 1:
             yield f"The runs used different versions of {name}: {listing(found)}."

@@ -23,7 +23,10 @@ def method_name(settings: dict[str, Any]) -> str:
     """What a table calls a run's method, such as `PEL + CutMix`."""
     if "model.frozen.views" in settings:
         return "frozen prototypes"
-    name = _short(settings.get("model.criterion"))
+    criterion = settings.get("model.criterion") or ""
+    name = _short(criterion)
+    if name in SHORT_NAMES and not criterion.startswith(("leafnet.", "torch.")):
+        name = criterion  # A researcher's edited copy is not the paper's method.
     if name == "CrossEntropyLoss" and settings.get("model.criterion.label_smoothing"):
         name = "label smoothing"
     return " + ".join(filter(None, [SHORT_NAMES.get(name, name), _short(settings.get("model.method"))]))

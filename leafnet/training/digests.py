@@ -1,6 +1,7 @@
 """Digests of the user's own classes. A config holds only their names, and the code behind a name can change."""
 
 import ast
+import dataclasses
 import dis
 import hashlib
 import inspect
@@ -75,10 +76,11 @@ class _Reader:
 
     def __init__(self, cls: type) -> None:
         self.package = _package(cls)
-        self.seen: set[Any] = set()
+        self.seen: set[int] = set()
 
     def text(self, value: Any) -> str:
-        return json.dumps(value, default=self._parts, skipkeys=True)
+        # A class may name itself, as in `super(Net, self)`. `seen` ends such a circle.
+        return json.dumps(value, default=self._parts, skipkeys=True, check_circular=False)
 
     def _parts(self, value: Any) -> Any:
         """What stands for a value that JSON has no form for."""
@@ -91,14 +93,27 @@ class _Reader:
         if callable(value) and not isinstance(value, type):
             value = inspect.unwrap(value)  # Decorators such as torch.no_grad and staticmethod.
         if not isinstance(value, type | FunctionType):
-            return value.tolist() if type(value).__name__ in ("Tensor", "ndarray") else type(value).__name__
-        if value in self.seen or not self._is_own(value):
+            return self._constant(value)
+        if id(value) in self.seen or not self._is_own(value):
             return value.__name__
-        self.seen.add(value)
+        self.seen.add(id(value))
         if isinstance(value, type):
             members = {name: each for name, each in vars(value).items() if name[:2] != "__" or inspect.isfunction(each)}
             return [value.__name__, value.__bases__, sorted(members.items())]
         return [_source(value), value.__defaults__, self._named_by(value)]
+
+    def _constant(self, value: Any) -> Any:
+        """An array's or a set's items, or the settings of a layer or a dataclass. Of anything else, only its kind."""
+        if type(value).__name__ in ("Tensor", "ndarray"):
+            return value.tolist()
+        if isinstance(value, set | frozenset):
+            return sorted(map(self.text, value))
+        if id(value) in self.seen or not (isinstance(value, nn.Module) or dataclasses.is_dataclass(value)):
+            return type(value).__name__
+        self.seen.add(id(value))
+        attributes = getattr(value, "__dict__", {})
+        settings = {name: each for name, each in attributes.items() if name[0] != "_" and name != "training"}
+        return [type(value), settings, attributes.get("_modules")]
 
     def _named_by(self, function: FunctionType) -> dict[str, Any]:
         """The globals that a function names, and what it may take from the user's modules among them."""

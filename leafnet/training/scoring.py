@@ -18,6 +18,7 @@ from leafnet.inference.engines import model_file
 from leafnet.nn.metrics import RankRule
 from leafnet.results import Results, count_verdicts, partial_warnings
 from leafnet.runs import RunFolder
+from leafnet.settings import require_imported
 from leafnet.tables import read_csv, write_csv
 from leafnet.training.hardware import hardware_of
 from leafnet.training.module import LeafClassifier
@@ -106,9 +107,30 @@ def score_run(
 def stored_data_settings(model: str | Path) -> dict[str, Any]:
     """The `data` part of a run's config or, for a bare checkpoint, the preprocessing that its network expects."""
     if (run := RunFolder(Path(model).expanduser())).is_run():
-        return run.read_config()["data"]
+        return _without_foreign_code(run.read_config()["data"])
     card = card_of(read_checkpoint(model_file(model))["state_dict"])
     return {"class_path": "leafnet.LeafDataModule", "init_args": asdict(card.preprocessing)}
+
+
+def _without_foreign_code(settings: dict[str, Any]) -> dict[str, Any]:
+    """The parser would import any class that the settings name, and a run folder may come from a stranger."""
+    path = str(settings.get("class_path"))
+    if require_imported(path, "run's DataModule").__module__.startswith("leafnet."):
+        # Only these two arguments hold classes, and only training uses them.
+        arguments = settings.get("init_args", {}).items()
+        kept = {name: value for name, value in arguments if not name.startswith(("augmentation", "transform"))}
+        return {"class_path": path, "init_args": kept}
+    _check_imported(settings)
+    return settings
+
+
+def _check_imported(value: Any) -> None:
+    if isinstance(value, dict):
+        if "class_path" in value:
+            require_imported(str(value["class_path"]), "argument of the run's DataModule")
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        _check_imported(item)
 
 
 def _instantiate(settings: dict[str, Any]) -> LightningDataModule:

@@ -66,7 +66,7 @@ class BuildNetwork(ModelCallback):
         # Lightning's own conversion would drop the activations that timm fuses into its BatchNorm layers.
         was_asked = take_over_sync_batchnorm(trainer)
         if trainer.world_size > 1 and device.type == "cuda":
-            convert_sync_batchnorm(pl_module.network)
+            convert_sync_batchnorm(pl_module)  # A method or a criterion may have a head with BatchNorm too.
         elif trainer.world_size > 1 and was_asked:
             raise LeafnetError("sync_batchnorm works only between CUDA devices. Leave it out.")
 
@@ -143,7 +143,8 @@ class Seeding(ModelCallback):
         self.first_epoch = finished_epochs(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.seed = pl_module.seed = torch.initial_seed()
+        self.seed = torch.initial_seed()
+        pl_module.seed = trainer.strategy.broadcast(self.seed)  # Unseeded processes differ, and a method's must agree.
         self.exits.enter_context(isolate_rng(include_cuda=pl_module.device.type == "cuda"))
         self._seed_epoch(trainer, max(self.first_epoch, trainer.current_epoch))
 
