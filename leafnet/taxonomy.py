@@ -25,7 +25,8 @@ PLURALS = {
 }
 # No-break spaces become plain ones; NUL, soft hyphens, zero-width spaces and byte order marks go.
 INVISIBLE = str.maketrans("\xa0\u2007\u202f", "   ", "\0\xad\u200b\u2060\ufeff")
-WHOLE_NUMBER = re.compile(r"(?<![^/])(-?\d+)(?:[.,]0+)?(?![^/])")  # A name, or one of its parts between slashes.
+# A name, or one of its parts between slashes. Three zeros may be thousands, as in 1,000.
+WITH_DECIMAL_ZEROS = re.compile(r"(?<![^/])(-?\d+)[.,](?!000\b)0+(?![^/])")
 EPITHET = re.compile(r"(x |\N{MULTIPLICATION SIGN} ?)?[^\W\d_]+(-[^\W\d_]+)?\.?")
 
 
@@ -37,10 +38,10 @@ def clean_name(name: str) -> str:
 def loose_name(name: str) -> str:
     """A name without its case and spacing, or the decimal zeros that some programs give a whole number.
 
-    >>> [loose_name(name) for name in ("Pinot_Noir", "17.0", "Gamay/3,00", "1.10", "v1.0")]
-    ['pinot noir', '17', 'gamay/3', '1.10', 'v1.0']
+    >>> [loose_name(name) for name in ("Pinot_Noir", "17.0", "Gamay/3,00", "1.10", "1,000", "v1.0")]
+    ['pinot noir', '17', 'gamay/3', '1.10', '1,000', 'v1.0']
     """
-    return WHOLE_NUMBER.sub(r"\1", " ".join(name.replace("_", " ").casefold().split()))
+    return WITH_DECIMAL_ZEROS.sub(r"\1", " ".join(name.replace("_", " ").casefold().split()))
 
 
 def binomial(genus: str, species: str) -> str:

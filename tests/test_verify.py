@@ -18,6 +18,7 @@ from leafnet.card import ModelCard
 from leafnet.data.readers.collection import read_collection
 from leafnet.decision.evidence import Evidence
 from leafnet.decision.held_out import HeldOut
+from leafnet.fewshot.estimator import PrototypeClassifier
 from leafnet.inference.claims import read_claims
 from leafnet.inference.synonyms import find_synonyms
 from leafnet.tables import read_csv, write_csv
@@ -152,6 +153,23 @@ def test_the_plants_of_a_tag_that_the_model_lacks_are_not_taken_for_tags(tag):
     assert read_claims("photos", Taxonomy(["series", "clone"], [(tag, "1"), (tag, "2")]))[1] == ["1"]
 
 
+def test_numbered_tags_beside_named_ones_are_read_inside_a_seasons_folder():
+    for tag in ("17", "Gamay"):
+        draw_leaf(f"photos/2024/{tag}/a.png", "Gamay", 0)
+    assert read_claims("photos", Taxonomy.flat(["17", "Gamay"]))[1] == ["17", "Gamay"]
+
+
+def test_a_plants_number_with_a_decimal_zero_is_not_taken_for_its_tag():
+    draw_leaf("photos/99/1.0/a.png", "Gamay", 0)
+    with pytest.raises(LeafnetError, match="could be the folders 99 or"):
+        read_claims("photos", Taxonomy.flat("12"))
+
+
+def test_a_tag_names_no_class_of_another_number():
+    numbered = Taxonomy.flat(["1", "1.1", "7", "1000"])
+    assert [numbered.find(tag) for tag in ("1.0", "1,000", "1.000", "1.10", "07")] == [0, None, None, None, None]
+
+
 @pytest.mark.parametrize(
     ("tags", "plants", "message"),
     [
@@ -199,6 +217,17 @@ def test_two_names_for_one_class_come_first_and_an_odd_plant_is_listed():
     assert (first.first, first.second, first.finding, first.first_plants) == ("4", "5", "cannot be told apart", 6)
     assert second.finding != first.finding
     assert [(plant.plant, plant.resembles) for plant in found.off_types] == [("0", "3"), ("6", "")]
+
+
+def test_a_duplicate_that_was_fitted_from_one_photo_is_not_called_distinct():
+    random, labels = np.random.default_rng(1), np.repeat(np.arange(6), [8] * 5 + [1])
+    features = random.normal(size=(5, 128))[labels % 5] + random.normal(size=(41, 128))
+    fitted = PrototypeClassifier().fit(features, labels)
+    names = fitted.held_out_rows_.astype(str)
+    held_out = HeldOut(fitted.held_out_, labels[fitted.held_out_rows_], names, names, names)
+    first = find_synonyms(ModelCard(Taxonomy.flat("012345"), Preprocessing(32), {}, calibrated()), held_out).pairs[0]
+    assert (first.first, first.second, first.finding) == ("0", "5", "too few plants to tell")
+    assert first.separation > 3
 
 
 def test_a_synonym_and_a_wrong_label_among_the_training_photos_are_found(model, pel_run, refused, capsys):

@@ -20,6 +20,7 @@ from leafnet.data.loader import LeafDataset
 from leafnet.data.readers.collection import read_collection
 from leafnet.data.store import ImageStore
 from leafnet.errors import LeafnetError
+from leafnet.files import unmap_pages
 from leafnet.leaves.traits import GROUND_COLOUR, IS_LEAF, mostly_leaves
 from leafnet.nn.devices import find_device
 from leafnet.overwrite import write_output
@@ -224,6 +225,7 @@ def _backgrounds(store: ImageStore) -> Tensor:
     colours = torch.tensor(2.55 * traits[:, GROUND_COLOUR]).repeat(1, 4)  # On the scale of 8-bit values.
     if len(whole := np.flatnonzero(traits[:, IS_LEAF.start] == 0)):
         for rows in np.array_split(whole, math.ceil(len(whole) / IMAGES_IN_MEMORY)):
-            pixels = torch.from_numpy(store.remapped().read(store.starts[rows]))
+            pixels = torch.from_numpy(store.read(store.starts[rows]))
+            unmap_pages(store.pixels)
             colours[rows] = doubts.border_colours(pixels.permute(0, 3, 1, 2))
     return colours

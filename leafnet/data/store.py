@@ -1,7 +1,7 @@
 """A data set's prepared images, in the cache or read from their files on demand."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -60,14 +60,6 @@ class ImageStore:
 
     def fingerprints(self, rows: Sequence[int] | np.ndarray) -> Fingerprints:
         return {self.hashes[row]: "" if self.signatures is None else packed(self.signatures[row]) for row in rows}
-
-    def remapped(self) -> "ImageStore":
-        """The same store. What is read through it leaves this process's memory when it is dropped."""
-        if not isinstance(mapping := getattr(self.pixels, "base", None), np.memmap):
-            return self
-        return replace(
-            self, pixels=np.memmap(str(mapping.filename), np.uint8, "r", shape=mapping.shape).view(np.ndarray)
-        )
 
     def read(self, squares: Sequence[int] | np.ndarray) -> np.ndarray:
         """`[len(squares), stored_size, stored_size, 3]` uint8."""

@@ -86,7 +86,7 @@ def _folder_claims(root: Path, pictures: Sequence[Picture], taxonomy: Taxonomy) 
     if not any(matches):
         return list(by_depth[min(len(by_depth) - 1, 1)])
     best = max(range(len(matches)), key=lambda depth: len(matches[depth]))
-    if any(map(str.isdigit, matches[best])):
+    if all(loose_name(name).isdigit() for name in matches[best]):
         # These may be the plants of a tag that the model lacks, unless only the root and coarser taxa lie above.
         coarser = {loose_name(name) for lineage in taxonomy.lineages for name in lineage[:-1]}
         for depth in range(best):

@@ -9,10 +9,11 @@ from pathlib import Path
 from leafnet import tables
 from leafnet.data.readers.paths import ImageFinder
 from leafnet.errors import LeafnetError, listing
-from leafnet.taxonomy import WHOLE_NUMBER, clean_name
+from leafnet.taxonomy import clean_name
 
 # A formula's error, in Excel's commoner languages or LibreOffice; or a ditto mark.
 NOT_A_NAME = re.compile(r"#(N/A|N/D|NV|[^\s#]+[!?])|Err:\d+|\"|''|\N{DITTO MARK}|[Dd]itto")
+WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+)?")
 
 
 def find_table(root: Path) -> Path | None:
