@@ -140,8 +140,9 @@ class RunFolder:
         """Refuse a folder where a fit by this config would overwrite someone's work."""
         if self.path.is_file():
             raise LeafnetError(f"{self.path} is a file. Give --run_dir a folder.")
+        taken = self.taken_names()  # Before `is_run`, since the first process may be writing the config meanwhile.
         if not self.is_run():
-            if taken := self.taken_names():
+            if taken:
                 raise LeafnetError(
                     f"{self.path} is not a run, but holds {listing(taken)}. Give --run_dir a new folder."
                 )

@@ -4,6 +4,7 @@ import csv
 import io
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import yaml
 from conftest import run
 from scipy.stats import binomtest
 
-from leafnet import compare
+from leafnet import Taxonomy, compare
 from leafnet.files import write_json
 from leafnet.report.outcomes import paired_difference
 from leafnet.runs import RunFolder
@@ -156,6 +157,22 @@ def test_an_interval_stays_within_what_is_possible():
     write_run("none", 0)
     write_run("all", 200, PEL)
     assert compare(["none", "all"])[1]["difference high"] == compare(["all"])[0]["high"] == 100
+
+
+@pytest.mark.parametrize(("mistakes", "outcome"), [(1, "undecided"), (2, "undecided"), (20, "worse")])
+def test_a_mistake_or_two_do_not_decide_on_severity(mistakes, outcome, monkeypatch):
+    taxonomy = Taxonomy(["genus", "species"], [("near", "a"), ("near", "b"), ("far", "c")])
+    monkeypatch.setattr("leafnet.report.outcomes.saved_card", lambda _: SimpleNamespace(taxonomy=taxonomy))
+    for name, criterion in (("b", CE), ("c", PEL)):
+        write_run(name, 200 - mistakes, criterion)
+        folder = RunFolder(Path(name))
+        answers = [row | {"label": row["label"].replace("b", name)} for row in read_csv(folder.predictions)]
+        write_csv(folder.predictions, answers)
+        results = folder.read_results()
+        results["test"] |= {"ranks": ["genus", "species"], "genus": {"accuracy": 1}}
+        folder.write_results(results)
+    row = compare(["b", "c"], ranks=True)[1]
+    assert (row["mistake severity difference"], row["mistake severity outcome"]) == (1, outcome)
 
 
 @pytest.mark.parametrize("file", ["split.csv", "predictions.csv"])

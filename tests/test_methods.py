@@ -259,6 +259,7 @@ def test_a_mistaken_criterion_is_told_what_it_may_take_and_return(forward, messa
     [
         (lambda: CutMix(alpha=0), "alpha > 0"),
         (lambda: SecondView(mask=1), "mask"),
+        (lambda: fit(tiny(method=MapHead(), backbone="torchvision/resnet18")), "timm gives none"),
         (lambda: tiny(method=CutMix), "instance of leafnet"),
         (lambda: tiny(method=CutMix(), frozen=FrozenPrototypes(1)), "--model.method"),
     ],

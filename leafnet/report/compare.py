@@ -171,7 +171,8 @@ def _against(setting: Setting, baseline: Setting, measures: list[str]) -> Row:
     for measure in measures:
         if measure in IN_RANKS and setting.runs[0].scores["ranks"] != baseline.runs[0].scores["ranks"]:
             continue  # Distances in two trees have different scales.
-        found = paired_difference(setting.outcomes(measure), baseline.outcomes(measure))
+        informative = min(map(_mistaken_images, (setting, baseline))) if measure == SEVERITY else None
+        found = paired_difference(setting.outcomes(measure), baseline.outcomes(measure), informative)
         if found is None:
             continue
         if measure not in IN_RANKS:
@@ -187,6 +188,10 @@ def _against(setting: Setting, baseline: Setting, measures: list[str]) -> Row:
         row |= {column(measure, name): value for name, value in values.items()}
         row.setdefault("paired images", len(found.by_image))
     return row or {"outcome": "no shared images"}
+
+
+def _mistaken_images(setting: Setting) -> int:
+    return len({image for run in setting.outcomes(TOP_1) for image, is_right in run.items() if not is_right})
 
 
 def _choice_notes(chosen: Setting, rivals: list[Setting], tuned: Sequence[str]) -> Iterator[str]:

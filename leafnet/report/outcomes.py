@@ -61,7 +61,9 @@ class Difference(NamedTuple):
     by_image: np.ndarray
 
 
-def paired_difference(runs: Sequence[Outcomes], baseline: Sequence[Outcomes]) -> Difference | None:
+def paired_difference(
+    runs: Sequence[Outcomes], baseline: Sequence[Outcomes], informative: int | None = None
+) -> Difference | None:
     """The mean of `runs` less that of `baseline`, on the images that both scored; or None if there are none.
 
     Images and runs are both taken as random. With `d` each of the `n` images' difference of means, the variance is
@@ -69,7 +71,8 @@ def paired_difference(runs: Sequence[Outcomes], baseline: Sequence[Outcomes]) ->
         (sum((d - mean(d))**2) + 1) / n**2  +  _run_variance(runs)  +  _run_variance(baseline)
 
     The 1 is Agresti and Min's correction, without which a few images would decide. The quantile is Student's, with
-    Satterthwaite's degrees of freedom.
+    Satterthwaite's degrees of freedom. If a measure rests on only `informative` images, as the severity does on the
+    mistakes, that number takes the place of `n` in the correction and the degrees of freedom.
 
     >>> right, half = {str(i): 1.0 for i in range(100)}, {str(i): float(i % 2) for i in range(100)}
     >>> [round(value, 2) for value in paired_difference([right], [half])[:3]]
@@ -83,9 +86,10 @@ def paired_difference(runs: Sequence[Outcomes], baseline: Sequence[Outcomes]) ->
         return None
     by_image = np.array([_mean(ours[image]) - _mean(theirs[image]) for image in shared])
     mean, count = float(by_image.mean()), len(shared)
-    of_images = (np.square(by_image - mean).sum() + 1) / count**2
+    informative = min(informative or count, count)
+    of_images = np.square(by_image - mean).sum() / count**2 + 1 / informative**2
     variances = np.array([of_images, _run_variance(runs, ours), _run_variance(baseline, theirs)])
-    freedoms = np.maximum([count - 1, len(runs) - 1, len(baseline) - 1], 1)
+    freedoms = np.maximum([informative - 1, len(runs) - 1, len(baseline) - 1], 1)
     freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()
     half = float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
     return Difference(mean, mean - half, mean + half, by_image)

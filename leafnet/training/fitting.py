@@ -72,7 +72,8 @@ def fit_run(
     config["model"] = config["model"] | {"backbone": model.hparams["backbone"]}  # With `weights`, an earlier run's.
     run.check_same_config(config)
     metrics = MetricsTable(run)
-    callbacks = [RunRecorder(run, yaml.safe_dump(config, sort_keys=False), metrics), PrototypeDrift()]
+    config_text = yaml.safe_dump(config, sort_keys=False)
+    callbacks = [RunRecorder(run, config_text, metrics), PrototypeDrift()]
     if test_curve:
         callbacks.append(TestCurve())
     options = dict(trainer or {})
@@ -92,6 +93,7 @@ def fit_run(
     with explained_failures(), isolate_rng(include_cuda=False), run.locked(config) if is_first else nullcontext():
         for file, digests in ((run.sources, sources), (run.code, code)):
             if digests and is_first and not run.checkpoint.exists():
+                run.write_config(config_text)  # Without it, DDP's other processes would take the folder for no run.
                 write_json(file, digests)
         if seed is not None:
             seed_everything(seed, workers=True, verbose=False)

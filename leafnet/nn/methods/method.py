@@ -57,7 +57,7 @@ class Step:
         fast_pass, self._fast_pass = self._fast_pass, None
         output = self.network.with_maps(images) if maps else Output(*(fast_pass or self.network)(images))
         if maps and not output.maps:
-            raise LeafnetError(f"The method reads feature maps, and timm gives none for {self.network.backbone.name}.")
+            raise _no_maps(self.network)
         if images is self.images:
             self._unaltered = output
         return output
@@ -146,4 +146,13 @@ def set_up_method(method: nn.Module | None, taxonomy: Taxonomy, network: LinearN
         size = network.backbone.image_size
         with evaluation_mode(network):
             example = network.with_maps(torch.zeros(1, 3, size, size))
-        method.setup(taxonomy, example)
+        try:
+            method.setup(taxonomy, example)
+        except IndexError as error:
+            if example.maps:
+                raise
+            raise _no_maps(network) from error
+
+
+def _no_maps(network: LinearNetwork) -> LeafnetError:
+    return LeafnetError(f"The method reads feature maps, and timm gives none for {network.backbone.name}.")
