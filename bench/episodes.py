@@ -5,9 +5,10 @@ again. On leafsnap15 each episode takes three leaves a species from one domain, 
 """
 
 import itertools
-from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
+import cv2
 import numpy as np
 from common import parser_for, show
 from PIL import Image, ImageDraw
@@ -21,9 +22,11 @@ from leafnet.decision.evidence import Evidence
 from leafnet.fewshot.features import extract_features
 from leafnet.inference.answers import answer
 from leafnet.leaves.finder import find_leaves
+from leafnet.tables import read_csv
 
-SETS = ("passiflora-a", "coca16", "grapevine60", "grapevine60-sheets", "leaves100", "flowers102", "trees103")
-PARTS = ("plants", "camera", "capture", "pasted", "growing")
+OUTLINES = ("passiflora-a", "coca16")
+SETS = (*OUTLINES, "grapevine60", "grapevine60-sheets", "silva20", "leaves100", "flowers102", "trees103")
+PARTS = ("plants", "camera", "capture", "pasted", "growing", "changed")
 PROBE = "vit_small_patch14_dinov2.lvd142m"
 
 
@@ -69,9 +72,9 @@ def plant_episodes(data, count):
         yield np.sort(train), np.flatnonzero(~np.isin(plants, plants[train]))
 
 
-def three_each(labels, eligible, seed):
+def some_of_each(labels, eligible, seed, count=3):
     random = np.random.default_rng(seed)
-    drawn = [random.permutation(np.flatnonzero(eligible & (labels == label)))[:3] for label in np.unique(labels)]
+    drawn = [random.permutation(np.flatnonzero(eligible & (labels == label)))[:count] for label in np.unique(labels)]
     return np.sort(np.concatenate(drawn))
 
 
@@ -91,13 +94,13 @@ def plants(recipe, options):
     for name in options.sets:
         root = options.data / name
         data = recipe.photos(root)
-        splits = list(plant_episodes(data, 1 if name in SETS[3:] else options.episodes))
+        splits = list(plant_episodes(data, 1 if name == "trees103" else options.episodes))
         episodes = [run(recipe, data, *split) for split in splits]
         probe = [probe_accuracy(root, data.index.labels, *split) for split in splits if options.probe]
         yield {"set": name, **summary(episodes[:1], probe[:1])}
         if len(splits) > 1:
             yield {"set": f"{name}, {len(splits)} episodes", **summary(episodes, probe)}
-        if name in SETS[:2]:
+        if name in OUTLINES:
             yield {"set": f"{name}, a plant's leaves pooled", **summary([run(recipe, data, *splits[0], pooled=True)])}
 
 
@@ -110,7 +113,9 @@ def camera(recipe, options):
     root, data, domains = leafsnap(recipe, options)
     labels = data.index.labels
     for domain in ("lab", "field"):
-        splits = [(three_each(labels, domains == domain, seed), np.flatnonzero(domains != domain)) for seed in range(5)]
+        splits = [
+            (some_of_each(labels, domains == domain, seed), np.flatnonzero(domains != domain)) for seed in range(5)
+        ]
         episodes = [run(recipe, data, *split) for split in splits]
         probe = [probe_accuracy(root, labels, *split) for split in splits if options.probe]
         yield {"leafsnap15, fitted on": domain, **summary(episodes, probe)}
@@ -121,7 +126,7 @@ def capture(recipe, options):
     _, data, domains = leafsnap(recipe, options)
     labels, taken, is_identified = data.index.labels, [], []
     for odd, domain in itertools.product(np.unique(labels), ("lab", "field")):
-        train = three_each(labels, (domains == domain) != (labels == odd), odd)
+        train = some_of_each(labels, (domains == domain) != (labels == odd), odd)
         for found, _ in run(recipe, data, train, np.flatnonzero((domains != domain) & (labels != odd))):
             taken.append(found.label == data.index.taxonomy.classes[odd])
             is_identified.append(found.verdict == "identified")
@@ -149,7 +154,7 @@ def pasted(recipe, options):
     data = recipe.photos(folders["cut out"])
     everything, episodes = np.arange(len(data.index)), {name: [] for name in folders}
     for seed in range(3):
-        model = recipe.fit(data, train := three_each(data.index.labels, everything >= 0, seed))
+        model = recipe.fit(data, train := some_of_each(data.index.labels, everything >= 0, seed))
         for name, folder in folders.items():
             episodes[name].append(answers(recipe, model, recipe.photos(folder), np.setdiff1d(everything, train)))
     for name in folders:
@@ -157,15 +162,56 @@ def pasted(recipe, options):
 
 
 def growing(recipe, options):
-    """amazon5's photos on the plant, with the leaves cut out and whole."""
-    for find in (True, False):
-        data, episodes = Photos(options.data / "amazon5", replace(recipe.preprocessing, find_leaves=find)), []
-        on_plant = np.flatnonzero(data.domains == "plant")
-        for seed in range(3):
-            drawn = np.random.default_rng(seed).permutation(on_plant)
-            train = np.concatenate([drawn[data.labels[drawn] == label][:5] for label in np.unique(data.labels)])
-            episodes.append(run(recipe, data, np.sort(train), np.setdiff1d(on_plant, train)))
-        yield {"on the plant": "cut out" if find else "whole", **summary(episodes)}
+    """amazon5 with five photos a class, of picked leaves on the ground or of leaves on the plant."""
+    data = recipe.photos(root := options.data / "amazon5")
+    for learnt, shown in (("ground", "plant"), ("plant", "ground"), ("plant", "plant")):
+        drawn = [some_of_each(data.labels, data.domains == learnt, seed, 5) for seed in range(5)]
+        splits = [(train, np.setdiff1d(np.flatnonzero(data.domains == shown), train)) for train in drawn]
+        episodes = [run(recipe, data, *split) for split in splits]
+        probe = [probe_accuracy(root, data.labels, *split) for split in splits if options.probe]
+        unknown = percent([found.verdict == "unknown" for episode in episodes for found, _ in episode])
+        yield {"amazon5": f"{learnt} to {shown}", **summary(episodes, probe), "unknown": unknown}
+
+
+def altered(picture, change, blade):
+    """A picture in grey, or with all but its `blade` painted out, or with a bite out of the blade's side."""
+    if change == "grey":
+        return picture.convert("L")
+    pixels, blade = np.array(picture), np.array(Image.open(blade))
+    down, across = np.nonzero(blade)
+    if change == "no stalk":
+        gone = cv2.dilate(blade.astype(np.uint8), np.ones((5, 5), np.uint8)) == 0
+    else:
+        rows, columns = np.indices(blade.shape)
+        gone = np.hypot(rows - down[across.argmax()], columns - across.max()) < 0.25 * len(down) ** 0.5
+    pixels[gone] = np.median(pixels[~blade], axis=0)
+    return Image.fromarray(pixels)
+
+
+def changed(recipe, options):
+    """Another collection, imitated: silva20's leaves that have a mask, and leafsnap15's phone photos, are altered."""
+    for name, changes in (("silva20", ("no stalk", "bitten", "grey")), ("leafsnap15", ("grey",))):
+        data = recipe.photos(root := options.data / name)
+        masks = {row["path"]: row.get("blade_mask") for row in read_csv(root / "labels.csv")}
+        is_shown = np.array([bool(masks[path]) for path in data.index.paths]) | (data.domains == "field")
+        copies = {}
+        for change in changes:
+            folder = options.work / "changed" / name / change
+            for row in np.flatnonzero(is_shown):
+                if not (file := folder / data.names[row] / f"{row}.png").exists():
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    path = data.index.paths[row]
+                    altered(Image.open(root / path), change, root / (masks[path] or "")).save(file, compress_level=1)
+            copies[change] = recipe.photos(folder)
+        episodes = {change: [] for change in ("none", *changes)}
+        for seed in range(5):
+            model = recipe.fit(data, train := some_of_each(data.labels, data.domains != "field", seed))
+            episodes["none"].append(answers(recipe, model, data, np.setdiff1d(np.flatnonzero(is_shown), train)))
+            for change, copy in copies.items():
+                is_new = [int(Path(path).stem) not in train for path in copy.index.paths]
+                episodes[change].append(answers(recipe, model, copy, np.flatnonzero(is_new)))
+        for change, found in episodes.items():
+            yield {"set": name, "change": change, **summary(found)}
 
 
 def main():
@@ -173,7 +219,7 @@ def main():
     parser.add_argument("--recipe", default="quick.yaml")
     parser.add_argument("--sets", nargs="+", default=SETS, choices=SETS)
     parser.add_argument("--only", nargs="+", default=PARTS, choices=PARTS)
-    parser.add_argument("--episodes", type=int, default=4, help="for the sets that name their plants")
+    parser.add_argument("--episodes", type=int, default=4)
     parser.add_argument("--probe", type=int, default=1, help="0 leaves the probe out")
     options = parser.parse_args()
     recipe = Recipe(options.recipe)

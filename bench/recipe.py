@@ -26,7 +26,7 @@ from leafnet.tables import read_csv
 
 
 class Photos:
-    """A collection with its pictures. If most give no leaf, all are used whole. Leaves on the plant are cut out."""
+    """A collection with its pictures. If most give no leaf, all are used whole."""
 
     def __init__(self, root, preprocessing, rows=None):
         index = read_collection(root, group_by="photo" if root.name == "grapevine60" else None)
@@ -82,8 +82,11 @@ class Recipe:
     def score(self, model, photos, rows):
         """The evidence of each photo's leaves."""
         dataset = photos.dataset(rows)
-        features = torch.from_numpy(extract_features(self.network, dataset, self.network.views)).mean(dim=1)
-        outputs = Outputs(**{name: values.numpy() for name, values in self.network.score(features).items()})
+        features = torch.from_numpy(extract_features(self.network, dataset, self.network.views))
+        scores = self.network.score_squares(
+            features, self.network.traits_or_zeros(features, torch.tensor(dataset.traits))
+        )
+        outputs = Outputs(**{name: values.numpy() for name, values in scores.items()})
         scored = score_photos(model.card, outputs, dataset.traits, [photos.store.findings[row] for row in rows])
         return [photo.evidence for photo in scored]
 

@@ -1,11 +1,11 @@
-# An identifier in a minute on a laptop: each leaf cut out, a frozen backbone, and whitened prototypes
+# An identifier in a minute on a laptop: each leaf cut out, two frozen backbones, and whitened prototypes
 model:
   backbone: convnext_tiny.fb_in22k
   frozen:
+    extra_backbones: [vit_small_patch14_dinov2.lvd142m@168]
     leaf_pooling: true
-    views: 2
-    answer_views: 1
-    view_budget: 3000
+    views: 1
+    relighting: 0.1
     bf16: true
 data:
   init_args:

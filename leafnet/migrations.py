@@ -85,7 +85,10 @@ def _card_to_4(card: dict[str, Any]) -> None:
 
 
 def _card_to_5(card: dict[str, Any]) -> None:
-    """Format 5 only adds fields that have defaults."""
+    if card["preprocessing"]["find_leaves"]:
+        card["preprocessing"].setdefault("blades", False)
+    if card["network"].get("leaf_pooling"):
+        card["network"].setdefault("blades", False)
 
 
 def migrate_checkpoint(

@@ -9,7 +9,7 @@ import numpy as np
 from leafnet.errors import LeafnetError
 from leafnet.images import Framing, ImageSource, load_square, load_with_thumbnail
 from leafnet.leaves.finder import Sheet, find_leaves
-from leafnet.leaves.square import cut_square
+from leafnet.leaves.square import cut_blade, cut_square
 from leafnet.leaves.traits import TRAIT_COUNT, traits_of
 
 TRACED_SIDE = 500  # The outline's descriptors see no finer detail, so a large JPEG need not be decoded in full.
@@ -21,7 +21,6 @@ class Finding(NamedTuple):
     leaves: int = 0
     is_empty: bool = False
     problems: tuple[str, ...] = ()
-    is_on_plant: bool = False
 
 
 @dataclass
@@ -49,6 +48,7 @@ class Preprocessing:
         framing: `stretch` the picture to a square, `crop` its central square, or `pad` it with its border's colour.
         crop_share: The share of that square's side that is kept. The rest is a margin for rotation.
         find_leaves: Cut out each leaf that is found. `framing` then serves only the photos with none.
+        blades: Leave out each leaf's stalk, and keep its surroundings on the plant. Formats 3 and 4 did neither.
 
     >>> Preprocessing(224, framing="pad").load(np.zeros((480, 640, 3), np.uint8)).shape
     (224, 224, 3)
@@ -58,6 +58,7 @@ class Preprocessing:
     framing: Framing = "stretch"
     crop_share: float = 1.0
     find_leaves: bool = False
+    blades: bool = True
 
     def __post_init__(self) -> None:
         if not 16 <= self.image_size <= 4096:
@@ -95,12 +96,13 @@ class Preprocessing:
         if not sheet.leaves:
             square = load_square(sheet.pixels(self.stored_size / min(sheet.size)), self.stored_size, self.framing)
             return Photo(square[None], traits_of(None)[None], Finding(0, sheet.is_plain, tuple(sheet.problems)))
-        cuts = [cut_square(sheet, leaf, self.image_size, self.margin) for leaf in sheet.leaves]
+        cut_leaf = cut_blade if self.blades else cut_square
+        cuts = [cut_leaf(sheet, leaf, self.image_size, self.margin) for leaf in sheet.leaves]
         return Photo(
             squares=np.stack([cut.pixels for cut in cuts]),
             traits=np.stack([traits_of(cut) for cut in cuts]),
             outlines=[leaf.outline / np.array(sheet.size, np.float32) for leaf in sheet.leaves],
-            finding=Finding(len(cuts), False, tuple(sheet.problems), sheet.is_plant),
+            finding=Finding(len(cuts), False, tuple(sheet.problems)),
         )
 
     def centre(self, stored: np.ndarray) -> np.ndarray:

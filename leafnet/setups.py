@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leafnet.errors import listing
-from leafnet.leaves.traits import FRAMING, GROUND_COLOUR, IS_LEAF, LEAF_COLOUR, mostly_leaves
+from leafnet.leaves.traits import FRAMING, GROUND_COLOUR, IS_LEAF, LEAF_COLOUR, WHOLE, mostly_leaves
 
 
 class Cue(NamedTuple):
@@ -65,6 +65,11 @@ class SetUp:
         chunks = [slice(start, start + MOST_KEPT) for start in range(0, len(traits), MOST_KEPT)]
         distances = [self._distances(traits[rows], None if own_labels is None else own_labels[rows]) for rows in chunks]
         return (np.concatenate(distances) > self.limits) & (traits[:, IS_LEAF] > 0)
+
+    def lacks_kind(self, traits: np.ndarray) -> np.ndarray:
+        """`[squares]` marks of leaves on the plant if all the training leaves were cut out, and the reverse."""
+        kinds = traits[:, IS_LEAF.start]
+        return (kinds != WHOLE) & ~np.isin(kinds, [sample[IS_LEAF.start] for sample in self.samples])
 
     def _distances(self, traits: np.ndarray, own_labels: np.ndarray | None) -> np.ndarray:
         samples, labels, found = np.array(self.samples, np.float32), np.array(self.labels), []

@@ -16,6 +16,7 @@ from leafnet.decision.evidence import Evidence
 
 TINY = "--model.backbone test_convnext --model.pretrained false --data.image_size 32 --trainer.accelerator cpu"
 TINY += " --trainer.precision 32 --trainer.enable_progress_bar false"
+TINY_ALONE = f"{TINY} --model.frozen.extra_backbones []"
 TINY_FROZEN = f"{TINY} --model.frozen.extra_backbones [test_vit]"
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, run, state_of
+from conftest import TINY_ALONE, run, state_of
 from torch.testing import assert_close
 
 from leafnet import Identifier, LeafnetError, Preprocessing
@@ -17,7 +17,7 @@ from leafnet.fewshot.cache import FeatureCache
 from leafnet.fewshot.extraction import Extractor, round_to_bf16
 from leafnet.fewshot.network import PrototypeNetwork
 
-QUICK = f"fit --config quick.yaml {TINY}"
+QUICK = f"fit --config quick.yaml {TINY_ALONE} --model.frozen.relighting 0"
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +86,8 @@ def test_no_change_brings_back_a_stale_feature(change, extracted):
         else:
             network.backbones[0].image_size = 48
     after = Extractor(network, FeatureCache(1e9))(images, traits)
-    assert sum(extracted) == 10 and torch.equal(after, Extractor(network)(images, traits))
+    backbones = 2 if change in ("a pixel", "the mask") else 1
+    assert sum(extracted) == 10 * backbones and torch.equal(after, Extractor(network)(images, traits))
 
 
 def test_a_refit_sends_only_new_images_through_the_backbone(leaves, extracted):
@@ -98,7 +99,7 @@ def test_a_refit_sends_only_new_images_through_the_backbone(leaves, extracted):
     sample_leaves(1)[0].save("own/renamed/new.png")
     extracted.clear()
     run(QUICK, "--data.root own --run_dir second")
-    assert sum(extracted) == 2
+    assert sum(extracted) == 1
     run(QUICK, "--data.root own --run_dir uncached --data.cache_gb 0")
     assert_close(state_of(Path("second")), state_of(Path("uncached")))
 
@@ -109,7 +110,7 @@ def test_a_fit_takes_up_what_inspect_extracted_and_predict_leaves_nothing(leaves
     extracted.clear()
     options = "--model.weights weights.pth --data.image_size 224 --trainer.limit_test_batches 0"
     run(QUICK, options, "--run_dir run --data.root", leaves)
-    assert sum(extracted) == 54  # The second view of each.
+    assert not extracted
     stored = FeatureCache(1).file.read_bytes()
     Identifier("run").predict(sample_leaves(2))
     assert FeatureCache(1).file.read_bytes() == stored

@@ -46,7 +46,9 @@ def rewrite_card(file, rewrite):
         write_checkpoint(checkpoint, file)
 
 
-@pytest.mark.parametrize("recipe", ["quick.yaml", "ce.yaml --data.find_leaves true --trainer.max_epochs 1"])
+@pytest.mark.parametrize(
+    "recipe", ["quick.yaml --model.frozen.extra_backbones []", "ce.yaml --data.find_leaves true --trainer.max_epochs 1"]
+)
 def test_a_fit_on_photos_that_are_mostly_not_of_leaves_uses_every_photo_whole(recipe):
     random = np.random.default_rng(0)
     for number, leaf in enumerate(sample_leaves(12)):

@@ -102,7 +102,7 @@ def test_the_evidence_lies_where_the_class_shows():
 
 
 def test_the_demo_ends_with_a_report(capsys):
-    run("demo", TINY)
+    run("demo", TINY_FROZEN)
     printed = capsys.readouterr().out
     assert "synthetic" in printed and Path(printed.splitlines()[-1].removeprefix("Report: ")).is_file()
 

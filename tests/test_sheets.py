@@ -5,16 +5,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TINY, run
-from PIL import Image
+import torch
+from conftest import TINY, TINY_ALONE, run
+from PIL import Image, ImageDraw
 from sheets import on_plant
 
 from leafnet import Identifier, LeafDataModule, Preprocessing, enroll
+from leafnet.checkpoint import load_model
 from leafnet.data.synthetic import draw_leaf
-from leafnet.leaves.traits import OUTLINE
+from leafnet.leaves.square import GROUND
+from leafnet.leaves.traits import CUT_OUT, IN_PLACE, IS_LEAF, OUTLINE
 from leafnet.tables import read_csv, write_csv
 
-QUICK = f"fit --config quick.yaml {TINY} --data.image_size 64"
+QUICK = f"fit --config quick.yaml {TINY_ALONE} --data.image_size 64"
 NAMES = ("oval", "lobed", "narrow", "round")
 
 
@@ -122,13 +125,39 @@ def test_one_sheet_a_class_is_calibrated_on_its_leaves_and_called_optimistic():
     assert Identifier("run").card.calibration.count == 24 and "optimistic" in Identifier("run").notes[0]
 
 
-def test_a_model_of_leaves_on_the_plant_uses_every_photo_whole():
+def test_a_model_of_leaves_on_the_plant_keeps_their_surroundings_and_ignores_their_outlines():
     for number in range(4):
         save(Image.fromarray(on_plant(number)[0]), f"field/{number % 2}/{number}.png")
-    data = LeafDataModule("field", 64, find_leaves=True, test_share=0)
-    assert [finding.leaves for finding in data.store.findings] == [1] * 4
-    data.setup("fit")
-    assert not data.preprocessing.find_leaves
+    run(QUICK, "--data.root field --run_dir run")
+    network, card, _ = load_model(Path("run/checkpoints/last.ckpt"))
+    photo = card.preprocessing.prepare("field/0/0.png")
+    assert photo.traits[0, IS_LEAF] == IN_PLACE and photo.squares[0, :4].max() < GROUND
+    assert (network.block_weights > 0).tolist() == network.steady
+
+
+def test_a_model_of_picked_leaves_judges_one_on_the_plant_by_its_steady_blocks_and_not_its_distance(model):
+    network, card, _ = load_model(model / "checkpoints/last.ckpt")
+    photo = card.preprocessing.prepare(on_plant()[0])
+    images, traits = torch.tensor(photo.squares).permute(0, 3, 1, 2), torch.tensor(photo.traits)
+    ragged = traits.clone()
+    ragged[:, OUTLINE] += 1
+    assert torch.equal(network(images, traits)[0], network(images, ragged)[0])
+    traits[:, IS_LEAF] = ragged[:, IS_LEAF] = CUT_OUT
+    assert not torch.allclose(network(images, traits)[0], network(images, ragged)[0])
+    assert card.calibration.distance_limit and Identifier(model).predict([on_plant()[0]])[0].verdict != "unknown"
+
+
+def test_a_stalk_changes_neither_the_square_nor_which_way_is_up():
+    page = Image.new("RGB", (500, 700), "white")
+    ImageDraw.Draw(page).polygon([(250, 40), (350, 250), (320, 340), (180, 340), (150, 250)], (60, 120, 50))
+    stalked = page.copy()
+    ImageDraw.Draw(stalked).line([(250, 330), (250, 640)], (60, 120, 50), 9)
+
+    def difference(**options):
+        first, second = map(Preprocessing(96, find_leaves=True, **options).load, (page, stalked))
+        return np.abs(first.astype(int) - second).mean()
+
+    assert difference() < 4 and difference(blades=False) > 20
 
 
 def test_named_sittings_are_held_out_whole(sheets):

@@ -28,7 +28,7 @@ from leafnet.leaves.finder import FINDER_VERSION
 from leafnet.preprocessing import Finding, Preprocessing
 from leafnet.progress import progress
 
-DECODER_VERSION = 7
+DECODER_VERSION = 8
 MOST_LISTED = 50
 FEATURE_SHARE = 0.05  # Of the limit. A feature is a tenth the size of its square.
 
@@ -76,7 +76,7 @@ def open_store(
         raise UnreadableFiles(root, dict.fromkeys(missing, "No such file or directory"))
     framing = [str(side), preprocessing.framing]
     if preprocessing.find_leaves:
-        framing += [str(preprocessing.image_size), str(FINDER_VERSION)]
+        framing += [str(preprocessing.image_size), str(FINDER_VERSION), str(preprocessing.blades)]
     family = _digest([str(DECODER_VERSION), str(root.resolve()), *framing])
     folder = cache_folder() / "images"
     entry, limit = _Entry(folder / f"{family}-{_digest(stamps)}"), limit_gb * 1e9 * (1 - FEATURE_SHARE)
@@ -131,7 +131,7 @@ class _Entry:
             return None
         with np.load(self.arrays) as arrays:
             traits, signatures = arrays["traits"], arrays.get("signatures")
-        findings = [Finding(leaves, is_empty, tuple(notes), on_plant) for leaves, is_empty, notes, on_plant in found]
+        findings = [Finding(leaves, is_empty, tuple(notes)) for leaves, is_empty, notes in found]
         shape, pixels = (len(traits), preprocessing.stored_size, preprocessing.stored_size, 3), None
         if self.raw.exists() and self.raw.stat().st_size == np.prod(shape):
             pixels = np.memmap(self.raw, np.uint8, "r", shape=shape).view(np.ndarray)

@@ -58,7 +58,7 @@ class LeafDataModule(LightningDataModule):
         num_workers: Threads that decode images. By default, one for each core, up to 16.
         label_pattern: A regular expression that finds the class, or each of `levels`, in a file's name.
         find_leaves: Cut out each leaf that is found, and give a photo the pooled answer of its leaves.
-            If most training photos show no picked leaf, a fit uses every photo whole.
+            If most training photos show no leaf that stands out, a fit uses every photo whole.
         sitting_by: The column or folder level that names the day, season or camera, so that every score is on a
             sitting that the model has not seen. `collection` makes each of the roots a sitting.
         class_balance: How far training draws rare classes more often: 0 sees each image once an epoch, and 1 draws
@@ -229,7 +229,7 @@ class LeafDataModule(LightningDataModule):
         if leaves := self.summary().get("leaves"):
             lines.append("{found:,} leaves found in {photos:,} photos; {whole:,} photos used whole".format(**leaves))
         elif self._may_find_leaves:
-            lines.append("Every photo is used whole, since most of the training photos show no picked leaf")
+            lines.append("Every photo is used whole, since most of the training photos show no single leaf")
         return "\n  ".join(lines)
 
     def summary(self) -> dict[str, Any]:
@@ -296,16 +296,16 @@ class LeafDataModule(LightningDataModule):
 
     @cached_property
     def _is_of_leaves(self) -> bool:
-        """Whether at least half of the training photos show picked leaves. A living plant is named better whole."""
+        """Whether at least half of the training photos show a leaf that stands out, as flowers do not."""
         self.use_leaves(True)
-        is_picked = [finding.leaves > 0 and not finding.is_on_plant for finding in self.store.findings]
-        has_leaf = np.array(is_picked)[self.splits == "train"]
+        has_leaf = np.array([finding.leaves > 0 for finding in self.store.findings])[self.splits == "train"]
         return 2 * int(has_leaf.sum()) >= len(has_leaf)
 
-    def use_leaves(self, find_leaves: bool) -> None:
+    def use_leaves(self, find_leaves: bool, blades: bool = True) -> None:
         """Cut out the leaves, or use every photo whole, as a model does. Data without `find_leaves` stays whole."""
-        if self._may_find_leaves and find_leaves != self.preprocessing.find_leaves:
-            self.preprocessing, self._resident = replace(self.preprocessing, find_leaves=find_leaves), {}
+        wanted = replace(self.preprocessing, find_leaves=find_leaves, blades=blades)
+        if self._may_find_leaves and wanted != self.preprocessing:
+            self.preprocessing, self._resident = wanted, {}
             vars(self).pop("store", None)
 
     def setup(self, stage: str) -> None:

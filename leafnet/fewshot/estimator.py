@@ -1,7 +1,7 @@
 """The frozen method as an estimator in scikit-learn's manner: arrays of features in, scores out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import reduce
 from operator import add
@@ -82,6 +82,7 @@ class PrototypeClassifier:
         folds: np.ndarray | None = None,
         classes: Sequence[Any] = (),
         noise: tuple[np.ndarray, np.ndarray] | None = None,
+        trust: np.ndarray | None = None,
     ) -> Self:
         """Choose the settings, score every leaf held out, and fit on all.
 
@@ -89,32 +90,41 @@ class PrototypeClassifier:
             folds: Each leaf's fold. The leaves of one plant should share one. By default they are dealt one by one.
             classes: The first columns of the scores. Any other labels follow, sorted.
             noise: Some rows, and `[rows, width]` changes in their features that say nothing of their classes.
+            trust: `[leaves, blocks]`, as for `PrototypeHead.score`. A block's weight shrinks with the share of the
+                leaves for which it does not count, since its prototypes are made from those too.
         """
         self.classes_ = np.array(classes)
         features, targets, folds = self._checked(features, labels, folds)
         shares = _outside_shares(targets, folds, np.zeros(len(self.classes_)))
         scorable = np.random.default_rng(0).permutation(np.flatnonzero(shares))
         sample = np.sort(scorable[: min(MOST_SEARCHED, max(MOST_SEARCHED_SCORES // len(self.classes_), 200))])
-        sums, cosines, weights = self._search(features, targets, folds, sample, noise)
-        self.head_ = self._head([reduce(add, by_fold) for by_fold in sums], weights)
+        trusted = torch.ones(len(targets), 1) if trust is None else torch.from_numpy(trust)
+        worth = trusted.mean(dim=0)
+        sums, cosines, weights = self._search(features, targets, folds, sample, noise, trusted[sample] * worth)
+        self.head_ = self._head([reduce(add, by_fold) for by_fold in sums], weights * worth)
 
         def fold_head(fold: int) -> PrototypeHead:
             # Weights from the other folds, so that the scores do not flatter them, at the final model's scale.
             others = folds[sample] != fold
             own = fit_weights(cosines[others], torch.from_numpy(targets[sample][others]), self.weight_prior)
-            return self._head([_without(by_fold, fold) for by_fold in sums], own * weights.sum() / own.sum())
+            own *= worth * (weights * worth).sum() / (own * worth).sum()
+            return self._head([_without(by_fold, fold) for by_fold in sums], own)
 
         rows = np.sort(scorable[: MOST_HELD_OUT_SCORES // len(self.classes_)])
-        self._score_held_out(features, rows, folds, shares, map(fold_head, np.unique(folds[rows])))
+        self._score_held_out(features, rows, folds, shares, map(fold_head, np.unique(folds[rows])), trust)
         return self
 
     @torch.no_grad()
     def partial_fit(
-        self, features: np.ndarray, labels: Sequence[Any] | np.ndarray, folds: np.ndarray | None = None
+        self,
+        features: np.ndarray,
+        labels: Sequence[Any] | np.ndarray,
+        folds: np.ndarray | None = None,
+        trust: np.ndarray | None = None,
     ) -> Self:
         """Take more leaves, of known or new classes, into the class means. The whitening and the settings stay."""
         if not hasattr(self, "head_"):
-            return self.fit(features, labels, folds)
+            return self.fit(features, labels, folds, trust=trust)
         features, targets, folds = self._checked(features, labels, folds)
         head, new_classes = self.head_, len(self.classes_) - len(self.head_.class_counts)
         old_counts = pad(head.class_counts.cpu(), (0, new_classes))
@@ -130,7 +140,7 @@ class PrototypeClassifier:
 
         rows, shares = np.arange(len(targets)), _outside_shares(targets, folds, old_counts.numpy())
         heads = (head_with(rows[folds != fold]) for fold in np.unique(folds))
-        self._score_held_out(features, rows, folds, np.where(shares > 0, shares, 1), heads)
+        self._score_held_out(features, rows, folds, np.where(shares > 0, shares, 1), heads, trust)
         head_with(rows)
         return self
 
@@ -145,9 +155,9 @@ class PrototypeClassifier:
         """The share that is named rightly."""
         return float(np.mean(self.predict(features) == np.asarray(labels)))
 
-    def evidence(self, features: np.ndarray) -> Evidence:
+    def evidence(self, features: np.ndarray, trust: np.ndarray | None = None) -> Evidence:
         """All that `leafnet.decision` needs of these leaves."""
-        return self._evidence(self.head_, _with_views(features), np.arange(len(features)))
+        return self._evidence(self.head_, _with_views(features), np.arange(len(features)), trust)
 
     def _checked(self, features: np.ndarray, labels: Any, folds: np.ndarray | None) -> tuple[np.ndarray, ...]:
         """The features with an axis of views, the labels as columns, and the folds. New labels get new columns."""
@@ -160,7 +170,13 @@ class PrototypeClassifier:
         return _with_views(features), targets, make_folds(targets) if folds is None else np.asarray(folds)
 
     def _search(
-        self, features: np.ndarray, targets: np.ndarray, folds: np.ndarray, sample: np.ndarray, noise: Any
+        self,
+        features: np.ndarray,
+        targets: np.ndarray,
+        folds: np.ndarray,
+        sample: np.ndarray,
+        noise: Any,
+        trust: Tensor,
     ) -> tuple[list[list[ClassSums]], Tensor, Tensor]:
         """Set `views_` and `shrinkage_`. Returns their sums, the sample's held-out cosines and the block weights."""
         options = [views for views in (8, 4, 2, 1) if features.shape[1] % views == 0]
@@ -170,6 +186,7 @@ class PrototypeClassifier:
             sums = self._class_sums(features, targets, folds, views, noise)
             sampled = _read(features, sample, views).mean(dim=1)
             for shrinkage, cosines in zip(SHRINKAGES, _held_out_cosines(sums, sampled, folds[sample]), strict=True):
+                cosines.mul_(trust[:, None])
                 weights = fit_weights(cosines, truth, self.weight_prior)
                 losses = cross_entropy(cosines @ weights, truth, reduction="none")
                 if least_losses is None or _is_clearly_lower(losses, least_losses):
@@ -196,27 +213,28 @@ class PrototypeClassifier:
         return sums
 
     def _head(self, sums: list[ClassSums], weights: Tensor) -> PrototypeHead:
-        head = PrototypeHead(len(self.classes_), [len(each.products) for each in sums], None, self.distance_blocks)
+        head = PrototypeHead(len(self.classes_), [len(each.products) for each in sums], self.distance_blocks)
         head.whitenings = torch.nn.ModuleList(each.whitenings([self.shrinkage_])[0] for each in sums)
         head.block_weights = weights
         head.set_classes(torch.cat([each.means for each in sums], dim=1), sums[0].counts)
         return head
 
     @torch.no_grad()
-    def _evidence(self, head: PrototypeHead, features: np.ndarray, rows: np.ndarray) -> Evidence:
-        parts = []
+    def _evidence(self, head: PrototypeHead, features: np.ndarray, rows: np.ndarray, trust: Any) -> Evidence:
+        parts, device = [], head.class_means.device
         for part in _chunks(rows):
-            scores = head.score(_read(features, part, self.views_).mean(dim=1).to(head.class_means.device))
+            trusted = None if trust is None else torch.from_numpy(trust[part]).to(device)
+            scores = head.score(_read(features, part, self.views_).mean(dim=1).to(device), trusted)
             parts.append(Evidence.of(*(scores[name].cpu().numpy() for name in ("logits", "similarity", "distance"))))
         return Evidence.joined(parts)
 
     def _score_held_out(
-        self, features: np.ndarray, rows: np.ndarray, folds: np.ndarray, shares: np.ndarray, heads: Iterator[Any]
+        self, features: np.ndarray, rows: np.ndarray, folds: np.ndarray, shares: np.ndarray, heads: Any, trust: Any
     ) -> None:
         """Score `rows` with `heads`, which holds the model that lacks each of their folds."""
         self.held_out_rows_, self.held_out_ = rows, None
         by_fold = [rows[folds[rows] == fold] for fold in np.unique(folds[rows])]
-        if parts := [self._evidence(next(heads), features, own) for own in by_fold]:
+        if parts := [self._evidence(next(heads), features, own, trust) for own in by_fold]:
             found = Evidence.joined(parts).take(np.argsort(np.concatenate(by_fold)))
             # A prototype from the share s of its class is noisier, so its scores are worth less: as much as sqrt(s) if
             # noise is all of it. Once they are scaled for that, one temperature serves the folds and the final model.

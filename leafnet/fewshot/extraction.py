@@ -19,8 +19,8 @@ from leafnet.fewshot.pooling import coverage_of
 from leafnet.images import in_parallel
 from leafnet.nn.devices import cpu_has_bf16, exact_float32
 
-POOLING_VERSION = 2  # Part of cache keys: raise it whenever a feature, or the form of a cached row, changes.
-GPU_BATCH, CPU_BATCH = 128, 2
+POOLING_VERSION = 3  # Part of cache keys: raise it whenever a feature, or the form of a cached row, changes.
+GPU_BATCH, CPU_BATCH = 128, 1  # Alone, an image gives the same bits whichever others are in the cache.
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -90,7 +90,7 @@ def _linear_weights(backbones: nn.Module) -> list[Tensor]:
 class Extractor:
     """Gives what `PrototypeNetwork.pooled` gives.
 
-    A cached row is found by the very pixels and mask that entered the backbones, their weights, the pooling and the
+    A cached row is found by the very pixels and mask that entered its backbone, by the weights, the pooling and the
     arithmetic, and by what a user's own module makes of a fixed picture. No change to a file, the leaf finder or a
     setting can therefore bring back a stale one.
 
@@ -111,22 +111,31 @@ class Extractor:
         return with_fast_layers(self.network.backbones, self.dtype)
 
     @cached_property
-    def _settings_digest(self) -> Any:
-        spec = self.network.spec() | {"views": None}
-        settings = [POOLING_VERSION, spec, str(self.dtype), self.device.type, torch.__version__, timm.__version__]
-        digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=repr).encode())
-        for tensor in self.network.backbones.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
-        for backbone in self.network.backbones:
+    def _settings_digests(self) -> list[Any]:
+        """One for each backbone, so that networks that share a backbone share its features."""
+        network, digests = self.network, []
+        shared = [POOLING_VERSION, network.class_tokens, network.leaf_pooling, network.blades, str(self.dtype)]
+        shared += [self.device.type, torch.__version__, timm.__version__]
+        for place, backbone in enumerate(network.backbones):
+            settings = [*shared, place, backbone.spec, backbone.image_size]
+            digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=repr).encode())
+            for tensor in backbone.state_dict().values():
+                digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
             if backbone.has_users_code:
                 digest.update(backbone.fingerprint())
-        return digest
+            digests.append(digest)
+        return digests
 
     @torch.no_grad()
     def __call__(self, images: Tensor, traits: Tensor | None = None, views: int | None = None) -> Tensor:
         """`[batch, views, width]` for `[batch, 3, size, size]` images."""
         traits, views = self.network.traits_or_zeros(images, traits), views or self.network.views
-        coverage = coverage_of(traits)
+        places = range(len(self.network.backbones))
+        features = torch.cat([self._features(images, coverage_of(traits), views, place) for place in places], dim=1)
+        return self.network.with_outline(features.unflatten(0, (len(images), views)), traits)
+
+    def _features(self, images: Tensor, coverage: Tensor, views: int, place: int) -> Tensor:
+        """`[batch * views, width]` from one backbone."""
         jobs = [(row, view) for row in range(len(images)) for view in range(views)]
 
         def extract(chunk: Sequence[tuple[int, int]]) -> Tensor:
@@ -134,23 +143,22 @@ class Extractor:
                 torch.stack([view_of(part[row], view) for row, view in chunk]) for part in (images, coverage)
             )
             with torch.no_grad():
-                return self.network.backbone_features(posed, masks, self._fast_backbones)
+                return self.network.backbone_features(posed, masks, place, self._fast_backbones)
 
         if self.cache is None:
-            features = self._run(extract, jobs)
-        else:
-            digests = list(map(self._digest, images.permute(0, 2, 3, 1).cpu().numpy(), coverage.cpu().numpy()))
-            keys = [digests[row] + bytes([view]) for row, view in jobs]
-            rows = self.cache.read(keys)
-            if missing := {key: job for key, job in zip(keys, jobs, strict=True) if key not in rows}:
-                fresh = dict(zip(missing, self._run(extract, list(missing.values())).cpu().numpy(), strict=True))
-                self.cache.write(fresh)
-                rows |= fresh
-            features = torch.from_numpy(np.stack([rows[key] for key in keys])).to(self.device)
-        return self.network.with_outline(features.unflatten(0, (len(images), views)), traits)
+            return self._run(extract, jobs)
+        squares = zip(images.permute(0, 2, 3, 1).cpu().numpy(), coverage.cpu().numpy(), strict=True)
+        digests = [self._digest(pixels, mask, place) for pixels, mask in squares]
+        keys = [digests[row] + bytes([view]) for row, view in jobs]
+        rows = self.cache.read(keys)
+        if missing := {key: job for key, job in zip(keys, jobs, strict=True) if key not in rows}:
+            fresh = dict(zip(missing, self._run(extract, list(missing.values())).cpu().numpy(), strict=True))
+            self.cache.write(fresh)
+            rows |= fresh
+        return torch.from_numpy(np.stack([rows[key] for key in keys])).to(self.device)
 
-    def _digest(self, pixels: np.ndarray, coverage: np.ndarray) -> bytes:
-        digest = self._settings_digest.copy()
+    def _digest(self, pixels: np.ndarray, coverage: np.ndarray, place: int) -> bytes:
+        digest = self._settings_digests[place].copy()
         digest.update(f"{pixels.dtype}{pixels.shape}".encode() + pixels.tobytes() + coverage.tobytes())
         return digest.digest()
 

@@ -1,10 +1,12 @@
 """A data set's features, as one array with a row for each leaf."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
 
 from leafnet.data.loader import LeafDataset, Squares, evaluation_loader
 from leafnet.data.selection import Shard, squares_of
@@ -12,12 +14,16 @@ from leafnet.distributed import is_distributed, sum_across_processes
 from leafnet.fewshot.cache import FeatureCache
 from leafnet.fewshot.extraction import Extractor
 from leafnet.fewshot.network import PrototypeNetwork
+from leafnet.fewshot.pooling import coverage_of
 from leafnet.files import cache_folder, unmap_pages
+from leafnet.leaves.square import GROUND
+from leafnet.leaves.traits import COVERAGE, IN_PLACE, IS_LEAF, WHOLE
 from leafnet.nn.augment import relight
 from leafnet.progress import progress
 
 BATCH_SIZE = 64
-MOST_RELIT = 128
+MOST_RELIT = 64
+LUMA = (0.299, 0.587, 0.114)
 MOST_BYTES_IN_MEMORY = 500_000_000
 
 
@@ -43,18 +49,34 @@ def extract_features(network: PrototypeNetwork, dataset: LeafDataset, views: int
 def relighting_noise(
     network: PrototypeNetwork, dataset: LeafDataset, features: np.ndarray, weight: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Some leaves, and `[leaves, width]` changes in their features under another light, scaled to stand for all."""
+    """Some leaves, and `[leaves, width]` changes in their features in another photo, scaled to stand for all."""
     hashes = [dataset.hashes[photo] for photo in dataset.photos]
     # Chosen and lit by their contents, so that the order of the images and the number of processes do not matter.
     chosen = np.sort(np.argsort(hashes, kind="stable")[:MOST_RELIT])
     changes, extract = np.zeros((len(chosen), network.width), np.float32), _extractor(network, dataset)
     for squares, rows in _own_squares(dataset):
         if len(own := np.flatnonzero(np.isin(rows, chosen))):
-            lit = relight(squares.images[own], [int(hashes[row], 16) for row in rows[own]])
-            relit = extract(lit, squares.traits[own], views=1)[:, 0].cpu().numpy()
+            images, traits = squares.images[own], network.traits_or_zeros(squares.images, squares.traits)[own]
+            retaken = retake(images, traits, [int(hashes[row], 16) for row in rows[own]])
+            relit = extract(*retaken, views=1)[:, 0].cpu().numpy()
             changes[chosen.searchsorted(rows[own])] = relit - features[rows[own], 0]
     sum_across_processes(torch.from_numpy(changes))
     return chosen, changes * (weight * len(hashes) / len(chosen)) ** 0.5
+
+
+def retake(images: Tensor, traits: Tensor, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """uint8 `[batch, 3, size, size]` squares and their traits, changed in ways that say nothing of the plant.
+
+    A whole photo is relit. A leaf is turned round, since its base may be taken for its tip. If it was cut out it also
+    loses its colour, and on the plant its surroundings.
+    """
+    kinds = traits[:, IS_LEAF, None, None]
+    grey = (images * images.new_tensor(LUMA, dtype=torch.float32)[:, None, None]).sum(dim=1, keepdim=True)
+    alone = GROUND + interpolate(coverage_of(traits), images.shape[2:], mode="bilinear") * (images.float() - GROUND)
+    leaves = torch.where(kinds == IN_PLACE, alone, grey).round().byte().flip(2, 3)
+    turned = traits.clone()
+    turned[:, COVERAGE] = traits[:, COVERAGE].flip(1)
+    return torch.where(kinds == WHOLE, relight(images, seeds), leaves), turned
 
 
 def _extractor(network: PrototypeNetwork, dataset: LeafDataset) -> Extractor:

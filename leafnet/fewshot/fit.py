@@ -35,7 +35,8 @@ class FrozenPrototypes:
         class_tokens: Describe a transformer by its class token at four depths, instead of by its pooled patches.
         view_budget: Halve the views, down to 1, while training images times views come to more than this.
         relighting: How much a change of light counts as variation within a class, which the whitening then plays down.
-            Photos of one sitting lack it. A sample of the training images is relit to measure it.
+            Photos of one sitting lack it. A sample of the training images is relit to measure it. A leaf that was found
+            is instead turned round, and shown in grey or, on the plant, without its surroundings.
         answer_views: How many views an answer averages, in place of cross-validation's choice. 1 is the quickest.
         leaf_pooling: Pool over the leaf's blade and margin, and describe its outline too. It needs `find_leaves` in
             the data to tell where the leaf is.
@@ -122,9 +123,12 @@ def fit_frozen(network: PrototypeNetwork, settings: FrozenPrototypes, dataset: L
     features = extract_features(network, dataset, views)
     noise = relighting_noise(network, dataset, features, settings.relighting) if settings.relighting else None
     folds = deal_leaves(dataset, seed)
-    estimator = settings.estimator(network, mostly_leaves(traits))
-    width = sum(estimator.widths or [])
-    estimator.fit(features[..., :width], labels, folds, range(classes), noise and (noise[0], noise[1][:, :width]))
+    has_leaves = mostly_leaves(traits)
+    estimator = settings.estimator(network, has_leaves)
+    network.block_weights.fill_(1)  # `trust` must not go by an earlier fit.
+    width, trust = sum(estimator.widths or []), _trust(network, traits) if has_leaves else None
+    noise = noise and (noise[0], noise[1][:, :width])
+    estimator.fit(features[..., :width], labels, folds, range(classes), noise, trust)
     network.views = estimator.views_
     with exact_float32(dataset.device):
         network.load_head(estimator.head_)
@@ -150,8 +154,13 @@ def add_images(network: PrototypeNetwork, taxonomy: Taxonomy, dataset: LeafDatas
     estimator = PrototypeClassifier.from_head(network, range(len(network.class_counts)), network.views)
     features = extract_features(network, dataset, views)
     with exact_float32(dataset.device):
-        estimator.partial_fit(features, labels, deal_leaves(dataset, seed=0))
+        estimator.partial_fit(features, labels, deal_leaves(dataset, seed=0), _trust(network, dataset.traits))
     return _held_out(estimator, dataset, labels)
+
+
+def _trust(network: PrototypeNetwork, traits: np.ndarray) -> np.ndarray:
+    given = torch.tensor(traits, device=network.block_weights.device)
+    return network.trust(network.traits_or_zeros(given, given)).cpu().numpy()
 
 
 def deal_leaves(dataset: LeafDataset, seed: int) -> np.ndarray:

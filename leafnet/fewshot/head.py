@@ -16,12 +16,13 @@ class PrototypeHead(nn.Module):
 
         embedding = concat(sqrt(w_b / sum(w)) * unit(W_b(x_b))),    logits = sum(w) * cos(embedding, prototypes)
 
+    That is `sum(w_b * cos_b)` over the blocks. A block that is not to be trusted for some leaf is left out of its sum.
+
     A class's prototype is the embedding of its mean `x`. The means are kept, so more leaves can be added later.
 
     Args:
         classes: The number of classes.
         widths: The width of each block.
-        steady: For each block, whether it changes little with the camera.
         distance_blocks: The blocks that `distance` is measured in. By default, all.
     """
 
@@ -29,15 +30,9 @@ class PrototypeHead(nn.Module):
     class_means: Tensor
     class_counts: Tensor
 
-    def __init__(
-        self,
-        classes: int,
-        widths: list[int],
-        steady: list[bool] | None = None,
-        distance_blocks: Sequence[int] | None = None,
-    ) -> None:
+    def __init__(self, classes: int, widths: list[int], distance_blocks: Sequence[int] | None = None) -> None:
         super().__init__()
-        self.widths, self.steady, self.distance_blocks = widths, steady, distance_blocks
+        self.widths, self.distance_blocks = widths, distance_blocks
         self.width = sum(widths)
         self.whitenings: Any = nn.ModuleList(Whitening(width) for width in widths)
         self.bank = PrototypeBank(classes, self.width)
@@ -51,24 +46,26 @@ class PrototypeHead(nn.Module):
         self.class_means, self.class_counts = means.to(self.class_means), counts.to(self.class_counts)
         self.bank.prototypes = self.embed(self.class_means) * (self.class_counts[:, None] > 0)
 
-    def embed(self, features: Tensor) -> Tensor:
-        """`[batch, width]` joined blocks to unit-length embeddings."""
-        shares = (self.block_weights / self.block_weights.sum()).sqrt()
+    def embed(self, features: Tensor, trust: Tensor | None = None) -> Tensor:
+        """`[batch, width]` joined blocks to unit-length embeddings. `trust` is as for `score`."""
+        shares = (self.block_weights / self.block_weights.sum()).sqrt()[None]
+        shares = shares if trust is None else shares * trust
         blocks = zip(self.whitenings, features.split(self.widths, dim=1), strict=True)
         # A block that is at its centre but for rounding must stay near 0, and not be stretched to unit length.
-        parts = [shares[b] * normalize(whiten(block), dim=1, eps=1e-2) for b, (whiten, block) in enumerate(blocks)]
+        parts = [shares[:, b, None] * normalize(whiten(x), dim=1, eps=1e-2) for b, (whiten, x) in enumerate(blocks)]
         return normalize(torch.cat(parts, dim=1), dim=1)
 
-    def score(self, features: Tensor) -> dict[str, Tensor]:
-        """The fields of `inference.engines.Outputs`, from `[batch, width]` joined blocks."""
-        embedding = self.embed(features)
-        similarity = self.bank(embedding)
-        scores = {"logits": self.block_weights.sum() * similarity, "similarity": similarity, "embedding": embedding}
-        if self.steady:
-            cosines = self._block_cosines(embedding, self.bank.prototypes)
-            steady = [block for block, is_steady in zip(cosines, self.steady, strict=True) if is_steady]
-            scores["steady_logits"] = self.block_weights.sum() * torch.stack(steady).mean(dim=0)
-        return scores | {"distance": self.distance(features)}
+    def score(self, features: Tensor, trust: Tensor | None = None) -> dict[str, Tensor]:
+        """The fields of `inference.engines.Outputs`, from `[batch, width]` joined blocks.
+
+        `trust` is `[batch, blocks]`: 1 where a block counts for a leaf, and 0 where it does not. By default all count.
+        """
+        embedding, whole = self.embed(features, trust), self.block_weights.sum()
+        counted = whole if trust is None else (trust * self.block_weights).sum(dim=1, keepdim=True)
+        # The prototypes have unit length over all the blocks, and only a part of that lies in those that count.
+        similarity = self.bank(embedding) * (whole / counted).sqrt()
+        distance = self.distance(features)
+        return {"logits": counted * similarity, "similarity": similarity, "embedding": embedding, "distance": distance}
 
     def distance(self, features: Tensor) -> Tensor:
         """`[batch]`: the mean over the blocks of `log(1 - cosine with the nearest class mean)`.

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 
 from leafnet.fewshot.head import PrototypeHead
-from leafnet.fewshot.pooling import KIND_BLOCKS, Block, coverage_of, pool_leaf, pool_whole
-from leafnet.leaves.traits import CURVATURE, IS_LEAF, OUTLINE, OUTLINE_PARTS, TRAIT_COUNT
+from leafnet.fewshot.pooling import KIND_BLOCKS, Block, coverage_of, pool_blade, pool_leaf, pool_whole
+from leafnet.leaves.traits import CUT_OUT, IS_LEAF, OUTLINE, OUTLINE_PARTS, TRAIT_COUNT
 from leafnet.nn.backbones import Backbone
 
 
@@ -34,7 +34,9 @@ class PrototypeNetwork(PrototypeHead):
         widths: The blocks' widths. By default they are measured.
         class_tokens: Take a transformer's class token at four depths, instead of its patches and last class token.
         leaf_pooling: Pool over the blade and the margin, and add three blocks that describe the outline.
-        steady: For each block, whether it changes little with the camera. It comes with `widths`.
+        steady: For each block, whether it counts for a square that is not a cut-out leaf. It comes with `widths`.
+        blades: With `leaf_pooling`, use `pool_blade`. Formats 3 and 4 had `pool_leaf`, and their steady blocks were
+            those to lean on in another set-up.
     """
 
     def __init__(
@@ -46,15 +48,17 @@ class PrototypeNetwork(PrototypeHead):
         class_tokens: bool = False,
         leaf_pooling: bool = False,
         steady: list[bool] | None = None,
+        blades: bool = True,
     ) -> None:
         built = nn.ModuleList(Backbone(name, size) for name, size in backbones).eval()
         if not widths:
             widths, steady = _measure_blocks(built, class_tokens, leaf_pooling)
         pooled_blocks = range(len(widths) - (len(OUTLINE_PARTS) if leaf_pooling else 0))
-        super().__init__(classes, widths, steady, pooled_blocks[KIND_BLOCKS] or pooled_blocks if leaf_pooling else None)
+        super().__init__(classes, widths, pooled_blocks[KIND_BLOCKS] or pooled_blocks if leaf_pooling else None)
         self.pooled_widths = widths[: len(pooled_blocks)]
         self.backbones: Any = built
         self.views, self.class_tokens, self.leaf_pooling = views, class_tokens, leaf_pooling
+        self.steady, self.blades = steady, blades
 
     def spec(self) -> dict[str, Any]:
         spec = {
@@ -64,7 +68,8 @@ class PrototypeNetwork(PrototypeHead):
             "widths": self.widths,
             "class_tokens": self.class_tokens,
         }
-        return spec | {"leaf_pooling": True, "steady": self.steady} if self.leaf_pooling else spec
+        leaves = {"leaf_pooling": True, "steady": self.steady, "blades": self.blades}
+        return spec | leaves if self.leaf_pooling else spec
 
     def train(self, mode: bool = True) -> "PrototypeNetwork":
         """Always in evaluation mode: frozen weights alone would leave BatchNorm's statistics moving."""
@@ -76,16 +81,39 @@ class PrototypeNetwork(PrototypeHead):
             return torch.zeros(images.shape[0], TRAIT_COUNT, device=images.device)
         return traits
 
-    def stages(self, images: Tensor, backbones: Any = None) -> list[list[Tensor]]:
+    def stages(self, images: Tensor) -> list[list[Tensor]]:
         """Each backbone's maps, with a class token as a map of one pixel."""
-        return _stages(images, backbones or self.backbones, self.class_tokens)
+        return [_stages(images, backbone, self.class_tokens) for backbone in self.backbones]
 
     def blocks(self, stages: list[list[Tensor]], coverage: Tensor) -> list[Block]:
-        return _blocks(stages, coverage, self.leaf_pooling)
+        return [block for place, maps in enumerate(stages) for block in self._pool(maps, coverage, place)]
 
-    def backbone_features(self, images: Tensor, coverage: Tensor, backbones: Any = None) -> Tensor:
-        """`[batch, width]` joined blocks, without the outline's. `backbones` stand in for the network's own."""
-        return torch.cat([block.features for block in self.blocks(self.stages(images, backbones), coverage)], dim=1)
+    def _pool(self, maps: list[Tensor], coverage: Tensor, place: int) -> list[Block]:
+        if not self.leaf_pooling:
+            return pool_whole(maps)
+        return pool_blade(maps, coverage, place == 0) if self.blades else pool_leaf(maps, coverage)
+
+    def backbone_features(self, images: Tensor, coverage: Tensor, place: int, backbones: Any = None) -> Tensor:
+        """`[batch, width]` joined blocks of the backbone at `place`. `backbones` stand in for the network's own."""
+        maps = _stages(images, (backbones or self.backbones)[place], self.class_tokens)
+        return torch.cat([block.features for block in self._pool(maps, coverage, place)], dim=1)
+
+    def trust(self, traits: Tensor) -> Tensor:
+        """`[batch, blocks]`: every block counts for a leaf that was cut out, and only the steady ones for any other."""
+        if not (self.steady and self.blades):
+            return traits.new_ones(traits.shape[0], len(self.widths))
+        steady = torch.tensor(self.steady, device=traits.device)
+        # A model with no weight on the outline learnt from no cut-out leaf, so its weights suit such squares already.
+        return (steady | (traits[:, IS_LEAF] == CUT_OUT) | (self.block_weights[-1] == 0)).float()
+
+    def score_squares(self, features: Tensor, traits: Tensor) -> dict[str, Tensor]:
+        """`score` for the `[batch, views, width]` features of squares with these traits."""
+        scores = self.score(features.mean(dim=1), self.trust(traits))
+        if self.steady and not self.blades:
+            cosines = self._block_cosines(scores["embedding"], self.bank.prototypes)
+            steady = [block for block, is_steady in zip(cosines, self.steady, strict=True) if is_steady]
+            scores["steady_logits"] = self.block_weights.sum() * torch.stack(steady).mean(dim=0)
+        return scores
 
     @torch.no_grad()
     def centre_outlines(self, traits: np.ndarray) -> None:
@@ -106,12 +134,17 @@ class PrototypeNetwork(PrototypeHead):
     def pooled(self, images: Tensor, traits: Tensor | None = None, views: int | None = None) -> Tensor:
         """`[batch, views, width]`: the joined blocks of each view, before whitening."""
         traits, views = self.traits_or_zeros(images, traits), views or self.views
-        posed = [torch.cat([view_of(part, view) for view in range(views)]) for part in (images, coverage_of(traits))]
-        return self.with_outline(self.backbone_features(*posed).unflatten(0, (views, -1)).transpose(0, 1), traits)
+        posed, masks = (
+            torch.cat([view_of(part, view) for view in range(views)]) for part in (images, coverage_of(traits))
+        )
+        features = torch.cat(
+            [self.backbone_features(posed, masks, place) for place in range(len(self.backbones))], dim=1
+        )
+        return self.with_outline(features.unflatten(0, (views, -1)).transpose(0, 1), traits)
 
     def forward(self, images: Tensor, traits: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Logits and embeddings."""
-        scores = self.score(self.pooled(images, traits).mean(dim=1))
+        scores = self.score_squares(self.pooled(images, traits), self.traits_or_zeros(images, traits))
         return scores["logits"], scores["embedding"]
 
     @torch.no_grad()
@@ -123,29 +156,23 @@ class PrototypeNetwork(PrototypeHead):
         self.set_classes(pad(head.class_means, (0, self.width - head.width)), head.class_counts)
 
 
-def _stages(images: Tensor, backbones: Any, class_tokens: bool) -> list[list[Tensor]]:
-    images = images / 255 if images.dtype == torch.uint8 else images
-    found = []
-    for backbone in backbones:
-        size = backbone.image_size
-        scaled = images if size == images.shape[-1] else interpolate(images, size, mode="bilinear", antialias=True)
-        maps, tokens = backbone.stages(scaled)
-        tokens = [token[:, :, None, None] for token in tokens]
-        found.append(tokens if tokens and class_tokens else maps + tokens[-1:])
-    return found
-
-
-def _blocks(stages: list[list[Tensor]], coverage: Tensor, leaf_pooling: bool) -> list[Block]:
-    return [block for maps in stages for block in (pool_leaf(maps, coverage) if leaf_pooling else pool_whole(maps))]
+def _stages(images: Tensor, backbone: Any, class_tokens: bool) -> list[Tensor]:
+    images, size = images / 255 if images.dtype == torch.uint8 else images, backbone.image_size
+    scaled = images if size == images.shape[-1] else interpolate(images, size, mode="bilinear", antialias=True)
+    maps, tokens = backbone.stages(scaled)
+    tokens = [token[:, :, None, None] for token in tokens]
+    return tokens if tokens and class_tokens else maps + tokens[-1:]
 
 
 @torch.no_grad()
 def _measure_blocks(backbones: Any, class_tokens: bool, leaf_pooling: bool) -> tuple[list[int], list[bool] | None]:
     """The blocks' widths and, with leaf pooling, which of them are steady."""
-    for backbone in backbones:
-        backbone.measure_width()  # Refuses a size that the backbone cannot take, and says why.
     images, traits = torch.zeros(1, 3, backbones[0].image_size, backbones[0].image_size), torch.zeros(1, TRAIT_COUNT)
-    blocks = _blocks(_stages(images, backbones, class_tokens), coverage_of(traits), leaf_pooling)
+    blocks = []
+    for place, backbone in enumerate(backbones):
+        backbone.measure_width()  # Refuses a size that the backbone cannot take, and says why.
+        maps = _stages(images, backbone, class_tokens)
+        blocks += pool_blade(maps, coverage_of(traits), place == 0) if leaf_pooling else pool_whole(maps)
     if leaf_pooling:
-        blocks += [Block(traits[:, part], steady=part == CURVATURE) for part in OUTLINE_PARTS]
+        blocks += [Block(traits[:, part], steady=False) for part in OUTLINE_PARTS]
     return [block.features.shape[1] for block in blocks], [block.steady for block in blocks] if leaf_pooling else None

@@ -14,7 +14,7 @@ KIND_BLOCKS = slice(2, 6)
 
 
 class Block(NamedTuple):
-    """`[batch, width]` features. A `steady` block changes little with the camera and the light."""
+    """`[batch, width]` features. A `steady` block holds where the leaf's edge is unsure, and among other leaves."""
 
     features: Tensor
     steady: bool
@@ -45,16 +45,34 @@ def pool_leaf(stages: list[Tensor], coverage: Tensor) -> list[Block]:
 
     The first map is left out, since it holds the light more than the plant.
     """
-    maps = [stage for stage in stages if stage.shape[2] * stage.shape[3] > 1][-3:]
+    maps = _maps(stages)[-3:]
     coarse = avg_pool2d(coverage, 2)
     blocks = []
     for depth, stage in enumerate(maps, start=3 - len(maps)):
         parts = [_weighted_mean(stage, coverage)]
         if depth > 0:
             parts += [_weighted_mean(stage, coarse * (1 - coarse)), _spread(stage)]
-        blocks += [Block(part, depth == 2) for part in parts]
-    tokens = [stage for stage in stages if stage.shape[2] * stage.shape[3] == 1]
-    return blocks + pool_whole(tokens)
+        blocks += [Block(part, depth > 0 and part is parts[0]) for part in parts]
+    return blocks + pool_whole(_tokens(stages))
+
+
+def pool_blade(stages: list[Tensor], coverage: Tensor, is_first: bool) -> list[Block]:
+    """For the first backbone, `pool_leaf` and the last map's plain mean, which needs no outline at all.
+
+    A further backbone is a second opinion: its last map's mean over the blade, and any tokens.
+    """
+    last = _maps(stages)[-1:]
+    if is_first:
+        return pool_leaf(stages, coverage) + [Block(stage.mean(dim=(2, 3)), True) for stage in last]
+    return [Block(_weighted_mean(stage, coverage), True) for stage in last] + pool_whole(_tokens(stages))
+
+
+def _maps(stages: list[Tensor]) -> list[Tensor]:
+    return [stage for stage in stages if stage.shape[2] * stage.shape[3] > 1]
+
+
+def _tokens(stages: list[Tensor]) -> list[Tensor]:
+    return [stage for stage in stages if stage.shape[2] * stage.shape[3] == 1]
 
 
 def _weighted_mean(stage: Tensor, weights: Tensor) -> Tensor:

@@ -18,14 +18,14 @@ CARD_PROPERTY = "leafnet"
 class Outputs(NamedTuple):
     """`[images, classes]` logits and cosines with the prototypes, and `[images, width]` unit-length embeddings.
 
-    A frozen network also gives each image's `distance` and, with leaf pooling, the logits of its steady blocks alone.
+    A frozen network also gives each image's `distance`. One of format 3 or 4 adds the logits of its steady blocks.
     """
 
     logits: np.ndarray
     similarity: np.ndarray
     embedding: np.ndarray
-    steady_logits: np.ndarray | None = None
     distance: np.ndarray | None = None
+    steady_logits: np.ndarray | None = None
 
 
 class Engine(Protocol):

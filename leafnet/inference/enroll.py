@@ -72,7 +72,7 @@ def enroll(
     if not isinstance(network, PrototypeNetwork):
         raise LeafnetError(
             f"{file} answers through a trained linear layer, which has no output for a new class and does not change "
-            "with its prototypes. Train it again with the new images, or use quick.yaml or best.yaml, which enroll."
+            "with its prototypes. Train it again with the new images, or use quick.yaml, which enrolls."
         )
     index = read_collection(
         Path(images), levels, path_column=path_column, encoding=encoding, label_pattern=label_pattern

@@ -8,6 +8,7 @@ import numpy as np
 from leafnet.card import ModelCard
 from leafnet.decision.evidence import Evidence
 from leafnet.inference.engines import Outputs
+from leafnet.leaves.traits import IN_PLACE, IS_LEAF
 from leafnet.preprocessing import Finding
 from leafnet.setups import CUES
 
@@ -49,14 +50,19 @@ def score_photos(
 ) -> list[ScoredPhoto]:
     """Share out a batch's outputs, which have a row for each square, among its photos.
 
-    The further a leaf is from the training set-up, the more only the steady blocks count. Cross-validation within one
-    sitting favours blocks that hold its light, and those mislead in another.
+    In a model of format 3 or 4, the further a leaf is from the training set-up, the more only the steady blocks count.
     """
     unfamiliar = card.setup.unlike(traits) if card.setup else np.zeros((len(traits), len(CUES)), bool)
     logits, shift = outputs.logits, np.minimum(SHIFT_PER_CUE * unfamiliar.sum(axis=1), 1)
     if outputs.steady_logits is not None:
         logits = (1 - shift[:, None]) * logits + shift[:, None] * outputs.steady_logits
     leaves = Evidence.of(logits, outputs.similarity, outputs.distance)._replace(shift=shift)
+    if card.setup:
+        # Other surroundings alone put a known leaf as far away as a flower is, so its distance tells nothing.
+        is_new = card.setup.lacks_kind(traits) | ((traits[:, IS_LEAF.start] == IN_PLACE) & (shift > 0))
+        leaves.shift[is_new] = 1
+        if (limit := card.calibration.distance_limit) is not None:
+            leaves.distance[is_new] = np.minimum(leaves.distance[is_new], limit - 1e-3)
     photos, start = [], 0
     for finding in findings:
         rows = slice(start, start := start + max(finding.leaves, 1))

@@ -19,7 +19,8 @@ from leafnet.nn.devices import exact_float32, find_device
 def _outputs(network: Network, images: Tensor, traits: Tensor | None, extract: Any = None) -> dict[str, Tensor]:
     """The fields of `Outputs`. `extract` stands in for a frozen network's own `pooled`."""
     if isinstance(network, PrototypeNetwork):
-        return network.score((extract or network.pooled)(images, traits).mean(dim=1))
+        traits = network.traits_or_zeros(images, traits)
+        return network.score_squares((extract or network.pooled)(images, traits), traits)
     logits, features = network(images)
     return {"logits": logits, "similarity": network.bank(features), "embedding": nn.functional.normalize(features)}
 

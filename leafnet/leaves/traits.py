@@ -15,7 +15,8 @@ from leafnet.leaves.square import Cut
 
 COVERAGE_SIDE = 28
 
-IS_LEAF = slice(0, 1)  # 0 for a photo that is used whole, whose other traits are 0 too.
+IS_LEAF = slice(0, 1)  # One of the three kinds of square. The other traits of a whole photo are 0 too.
+WHOLE, CUT_OUT, IN_PLACE = 0, 1, 2
 GROUND_COLOUR, LEAF_COLOUR = slice(1, 4), slice(4, 7)  # In CIELAB.
 FRAMING = slice(7, 9)  # The logarithms of the leaf's size in the picture and of the picture's proportions.
 CURVATURE = slice(FRAMING.stop, FRAMING.stop + CURVATURE_WIDTH)
@@ -27,8 +28,8 @@ TRAIT_COUNT = COVERAGE.stop
 
 
 def mostly_leaves(traits: np.ndarray) -> bool:
-    """Whether at least half of `[squares, trait_count]` are of leaves that were cut out."""
-    return bool(traits.size and traits[:, IS_LEAF].mean() >= 0.5)
+    """Whether at least half of `[squares, trait_count]` are of leaves that were found."""
+    return bool(traits.size and np.mean(traits[:, IS_LEAF] != WHOLE) >= 0.5)
 
 
 def traits_of(cut: Cut | None) -> np.ndarray:
@@ -36,7 +37,7 @@ def traits_of(cut: Cut | None) -> np.ndarray:
     traits = np.zeros(TRAIT_COUNT, np.float32)
     if cut is None:
         return traits
-    traits[IS_LEAF] = 1
+    traits[IS_LEAF] = IN_PLACE if cut.is_in_place else CUT_OUT
     colours = np.array([[cut.ground, cut.colour]], np.float32) / 255
     traits[GROUND_COLOUR], traits[LEAF_COLOUR] = cv2.cvtColor(colours, cv2.COLOR_RGB2Lab)[0]
     # Proportions count threefold, since a camera never changes them and a leaf's size varies by itself.

@@ -232,7 +232,7 @@ class LeafClassifier(LightningModule):
         """Have the DataModule cut out leaves, or use photos whole, as this model was fitted to."""
         is_running = self._trainer is not None and self.trainer.state.status == "running"
         if is_running and self.card and isinstance(data := given_data(self.trainer), LeafDataModule):
-            data.use_leaves(self.card.preprocessing.find_leaves)
+            data.use_leaves(self.card.preprocessing.find_leaves, self.card.preprocessing.blades)
 
     def teardown(self, stage: str) -> None:
         fit_callbacks.detach(self.trainer)
@@ -332,6 +332,8 @@ class LeafClassifier(LightningModule):
         if is_running and self.trainer.state.fn == "fit":
             self._check_same_classes(card.taxonomy)
             restoring.check_same_network(card, self._card)
+            if card.network.get("blades") is False:  # A frozen run of format 3 or 4 keeps the blocks that it had.
+                self._make_network(card)
             self.optimization.restoring = checkpoint, checkpoint.get("hyper_parameters", {})
         else:
             self._make_network(card)

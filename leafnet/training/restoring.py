@@ -75,10 +75,10 @@ def check_same_network(saved: ModelCard, own: ModelCard) -> None:
 
 
 def _comparable(network: dict[str, Any]) -> dict[str, Any]:
-    """Each fit chooses its views anew. Beside a backbone's name, a card may hold what builds it without a hub."""
+    """Each fit chooses its views anew, and the format sets the blocks. A backbone goes by its name alone."""
     backbones = network.get("backbones") or [(network["backbone"], network["image_size"])]
     named = [(spec if isinstance(spec, str) else spec["name"], size) for spec, size in backbones]
-    return network | {"views": None, "backbone": None, "backbones": named}
+    return network | dict.fromkeys(["views", "widths", "steady", "blades", "backbone"]) | {"backbones": named}
 
 
 def is_stray(checkpoint: dict[str, Any], trainer: Trainer) -> bool:

@@ -109,7 +109,8 @@ def stored_data_settings(model: str | Path) -> dict[str, Any]:
     if (run := RunFolder(Path(model).expanduser())).is_run():
         return _without_foreign_code(run.read_config()["data"])
     card = card_of(read_checkpoint(model_file(model))["state_dict"])
-    return {"class_path": "leafnet.LeafDataModule", "init_args": asdict(card.preprocessing)}
+    settings = {name: value for name, value in asdict(card.preprocessing).items() if name != "blades"}
+    return {"class_path": "leafnet.LeafDataModule", "init_args": settings}
 
 
 def _without_foreign_code(settings: dict[str, Any]) -> dict[str, Any]:
