@@ -355,6 +355,7 @@ def test_the_saved_folder_keeps_ranks_and_corrections_and_takes_no_other_folder(
     saved = SavedPlants(Path("saved"), taxonomy)
     saved.put("one", "1", ["acer_MONO"], [uploads[0], Upload("broken.jpg", io.BytesIO(b"words"))])
     write_csv(saved.table, [row | {"species": "Acer rubrum", "bed": "north"} for row in read_csv(saved.table)])
+    saved.table.write_text(saved.table.read_text().replace(",", ";").replace("genus", "Genus") + ";;;\n")
     with pytest.raises(LeafnetError, match="genus, species"):
         saved.put("two", "2", ["Taxus baccata"], uploads[1:])
     SavedPlants(Path("saved"), taxonomy).put("two", "2", ["Taxus", "Taxus baccata"], uploads[1:])
@@ -367,6 +368,8 @@ def test_the_saved_folder_keeps_ranks_and_corrections_and_takes_no_other_folder(
     assert read_collection(Path("saved")).groups[-1] == "Ilex mitis/3"
     saved.remove("three")
     assert len(list(Path("saved").rglob("*.jpg"))) == 1
+    saved.remove("one")
+    assert SavedPlants(Path("saved"), taxonomy).table.read_text().startswith("path,genus,species")
     for folder in (Path(), draw_collection(Path("photos"), 1)):
         with pytest.raises(LeafnetError, match="Give --save a new folder"):
             SavedPlants(folder, taxonomy)

@@ -13,7 +13,7 @@ from filelock import FileLock
 from PIL import Image
 
 from leafnet.data.readers.folders import is_clutter, is_image
-from leafnet.data.readers.photo_table import NOT_A_NAME
+from leafnet.data.readers.photo_table import NOT_A_NAME, PhotoTable
 from leafnet.errors import LeafnetError
 from leafnet.files import atomic_file
 from leafnet.images import UnreadableImage, load_square
@@ -21,7 +21,7 @@ from leafnet.leaves.finder import Sheet, find_leaves
 from leafnet.leaves.outlines import outline_mask
 from leafnet.preprocessing import TRACED_SIDE
 from leafnet.serve.plants import Upload
-from leafnet.tables import columns_of, read_csv, write_csv
+from leafnet.tables import column_key, columns_of, write_csv
 from leafnet.taxonomy import Taxonomy, clean_name
 
 KEY = "page_id"  # The column that ties a row to a plant in a browser.
@@ -81,13 +81,17 @@ class SavedPlants:
         return dict(zip(self.taxonomy.ranks, names, strict=True))
 
     def _read(self) -> list[dict[str, str]]:
-        rows = read_csv(self.table)
-        if rows and (missing := [name for name in self.columns if name not in rows[0]]):
+        """The rows as a fit reads them, since a spreadsheet may have saved the table in its own way."""
+        table, own = PhotoTable(self.table), {column_key(name): name for name in self.columns}
+        if missing := [name for name in self.columns if name not in table]:
             raise LeafnetError(
                 f"{self.table} has no column '{missing[0]}', so it was not saved by a model like this one. "
                 "Give --save a new folder."
             )
-        return rows
+        return [
+            {"path": path} | {own.get(column_key(title), title): cell for title, cell in cells}
+            for path, cells in zip(table.cells("path"), table.own_cells(), strict=True)
+        ]
 
     @contextmanager
     def _editing(self) -> Iterator[list[dict[str, str]]]:
