@@ -234,21 +234,17 @@ def _decoding(source: ImageSource, side: int, framing: Framing) -> Iterator[_Dec
 
 def holds_image(file: Path) -> bool:
     """Whether a file's header is that of one picture in a known format, whatever the file is called."""
-    try:
-        if not file.is_file():  # Opening a named pipe would wait for ever.
-            return False
-        with _open(file):
-            return True
-    except Exception:  # Decoders raise many types on files that are not theirs.
-        return False
+    # A named pipe would be read for ever, and `Path.is_file` raises in a folder that may not be entered.
+    return os.path.isfile(file) and decoded_pixels(file) > 0  # noqa: PTH113
 
 
-def decoded_pixels(contents: bytes) -> int:
+def decoded_pixels(source: Path | bytes) -> int:
     """About how many pixels finding a file's leaves will decode, from its header. It is 0 if that cannot be read."""
     try:
-        with _open(contents) as image:
-            return image.width * image.height // (4 if isinstance(image, JpegImageFile) else 1)  # At half its size.
-    except Exception:  # As above.
+        with _open(source) as image:
+            step = 2 if isinstance(image, JpegImageFile) else 1
+            return math.ceil(image.width * image.height / step**2)
+    except Exception:  # Decoders raise many types on files that are not theirs.
         return 0
 
 

@@ -52,14 +52,15 @@ from leafnet.settings import to_plain
 from leafnet.taxonomy import Taxonomy
 from leafnet.training import restoring, transfer
 from leafnet.training.callbacks import fit as fit_callbacks
-from leafnet.training.callbacks.frozen import CrossValidation, FitFrozen, refuse_ignored_options
+from leafnet.training.callbacks.frozen import FitFrozen
 from leafnet.training.callbacks.speed import FastTraining
 from leafnet.training.cuda_graphs import TrainingPass
 from leafnet.training.evaluation import Evaluation, Evaluator, Keep, score_batch
+from leafnet.training.frozen import CrossValidation
 from leafnet.training.internals import given_data
 from leafnet.training.loss_means import LossMeans
 from leafnet.training.optimization import DEFAULT_OPTIMIZER, DEFAULT_SCHEDULER, Optimization
-from leafnet.training.support import callbacks_of
+from leafnet.training.support import callbacks_of, refuse_ignored_options
 
 METHOD_DRAWS = 1  # Ends a method's seed, which would otherwise equal the sampler's in an epoch's first batch.
 
@@ -221,7 +222,7 @@ class LeafClassifier(LightningModule):
             return []
         fit_callbacks.attach_builder(self.trainer)
         if self.frozen:
-            return [FitFrozen(self.frozen), fit_callbacks.LogSettings()]
+            return [FitFrozen(), fit_callbacks.LogSettings()]
         speed = FastTraining(self.hparams["compile"], self.hparams["cuda_graphs"])
         return [*fit_callbacks.for_training(), speed]
 

@@ -57,7 +57,7 @@ class BuildNetwork(ModelCallback):
     """Runs first, so that every other callback finds the pretrained network, prepared for its device."""
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        refuse_unsupported(trainer)
+        refuse_unsupported(trainer, is_frozen=bool(pl_module.frozen))
         pl_module.build(pl_module.data_source())
         device = trainer.strategy.root_device
         prunes = callbacks_of(trainer, ModelPruning)  # It needs flat weights.
