@@ -1,6 +1,7 @@
 """Fetching large files: a broken download goes on where it stopped, and a published checksum is checked."""
 
 import hashlib
+import sys
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -74,13 +75,6 @@ def _download_rest(url: str, part: Path) -> None:
 
 
 def _md5(file: Path) -> str:
-    with (
-        file.open("rb") as contents,
-        tqdm.wrapattr(
-            contents, "read", file.stat().st_size, desc=f"Checking {file.name}", delay=2, leave=False
-        ) as counted,
-    ):
-        digest = hashlib.md5(usedforsecurity=False)
-        while block := counted.read(BLOCK_BYTES):
-            digest.update(block)
-    return digest.hexdigest()
+    print(f"Checking {file.name}", file=sys.stderr)
+    with file.open("rb") as contents:
+        return hashlib.file_digest(contents, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
