@@ -16,6 +16,7 @@ from leafnet import Identifier, LeafnetError, Preprocessing, Taxonomy, enroll, s
 from leafnet.audit.tags import verify
 from leafnet.card import ModelCard
 from leafnet.data.readers.collection import read_collection
+from leafnet.data.splits import make_folds
 from leafnet.decision.evidence import Evidence
 from leafnet.decision.held_out import HeldOut
 from leafnet.fewshot.estimator import PrototypeClassifier
@@ -219,15 +220,17 @@ def test_two_names_for_one_class_come_first_and_an_odd_plant_is_listed():
     assert [(plant.plant, plant.resembles) for plant in found.off_types] == [("0", "3"), ("6", "")]
 
 
-def test_a_duplicate_that_was_fitted_from_one_photo_is_not_called_distinct():
-    random, labels = np.random.default_rng(1), np.repeat(np.arange(6), [8] * 5 + [1])
-    features = random.normal(size=(5, 128))[labels % 5] + random.normal(size=(41, 128))
-    fitted = PrototypeClassifier().fit(features, labels)
-    names = fitted.held_out_rows_.astype(str)
-    held_out = HeldOut(fitted.held_out_, labels[fitted.held_out_rows_], names, names, names)
-    first = find_synonyms(ModelCard(Taxonomy.flat("012345"), Preprocessing(32), {}, calibrated()), held_out).pairs[0]
-    assert (first.first, first.second, first.finding) == ("0", "5", "too few plants to tell")
-    assert first.separation > 3
+@pytest.mark.parametrize("photos", [1, 4])
+def test_a_duplicate_of_one_plant_is_not_called_distinct(photos):
+    random, plants = np.random.default_rng(1), np.repeat(np.arange(21), [4] * 20 + [photos])
+    labels, noise = plants // 4, random.normal(size=(len(plants), 128))
+    features = random.normal(size=(5, 128))[labels % 5] + random.normal(size=(21, 128))[plants] + noise
+    fitted = PrototypeClassifier().fit(features, labels, make_folds(labels, [plants, np.arange(len(plants))]))
+    rows = fitted.held_out_rows_
+    held_out = HeldOut(fitted.held_out_, labels[rows], rows.astype(str), rows.astype(str), plants[rows].astype(str))
+    card = ModelCard(Taxonomy.flat("012345"), Preprocessing(32), {}, calibrated())
+    pairs = {(pair.first, pair.second): pair for pair in find_synonyms(card, held_out, [("0", "5")]).pairs}
+    assert pairs["0", "5"].separation > 3 and pairs["0", "5"].finding == "too few plants to tell"
 
 
 def test_a_synonym_and_a_wrong_label_among_the_training_photos_are_found(model, pel_run, refused, capsys):
@@ -299,7 +302,8 @@ def test_an_enrolled_duplicate_is_found_as_a_synonym(model, photos, output):
     first, second = synonyms(output).pairs[:2]
     assert (first.first, first.second, first.finding) == ("Gamay", "Accession 7", "too few plants to tell")
     assert first.low < 0 < 2 < first.high
-    assert first.second_plants == added and second.finding == "distinct"
+    assert first.second_plants == added and second.separation > 3
+    assert (second.finding == "distinct") == (second.second_plants > 1)
 
 
 def test_the_only_photo_of_an_enrolled_class_does_not_vouch_for_its_own_label(model):

@@ -74,8 +74,8 @@ class Pair:
     @property
     def low(self) -> float:
         low = round(self.separation - self.margin, 2)
-        # The prototype of one photo is far from every other plant, so its separation is only an upper limit.
-        return low if self.first_plants and self.second_plants else min(low, 0.0)
+        # The prototype of one plant is far from every other plant, so its separation is only an upper limit.
+        return low if min(self.first_plants, self.second_plants) > 1 else min(low, 0.0)
 
     @property
     def high(self) -> float:
