@@ -25,10 +25,11 @@ from PIL import Image, ImageDraw
 from playwright.sync_api import expect, sync_playwright
 
 from leafnet import Identifier, Taxonomy
+from leafnet.data.datamodule import LeafDataModule
 from leafnet.data.readers.collection import read_collection
 from leafnet.errors import LeafnetError
 from leafnet.inference.inputs import Picture
-from leafnet.inference.references import References
+from leafnet.inference.references import WHOLE_PHOTOS, References
 from leafnet.inference.torch_engine import TorchEngine
 from leafnet.leaves.finder import find_leaves
 from leafnet.report.answers import answer_card
@@ -373,6 +374,75 @@ def test_the_saved_folder_keeps_ranks_and_corrections_and_takes_no_other_folder(
     for folder in (Path(), draw_collection(Path("photos"), 1)):
         with pytest.raises(LeafnetError, match="Give --save a new folder"):
             SavedPlants(folder, taxonomy)
+
+
+@only_on(PHONE)
+def test_a_name_covers_only_the_photos_that_it_was_given_for(page, start):
+    page.goto(start(save="saved"))
+    new_plant(page, "A1", draw_sheet("image.png", "Müller", 3))
+    tap(page, "It is Müller")
+    expect(page.locator("#named")).to_contain_text("It is saved.")
+    page.set_input_files("#take", draw_sheet("image.png", "=1+1", 3))  # She forgot to tap New plant.
+    expect(page.locator("polygon")).to_have_count(2)
+    expect(page.locator("#named")).to_contain_text("It is saved.")
+    assert saved_names() == [("A1", "Müller")]
+    picture(page, "later-photo")
+    tap(page, "Remove photo 2")
+    expect(page.locator("#naming")).to_be_hidden()
+    page.set_input_files("#take", draw_sheet("image.png", "Müller", 5))
+    expect(page.locator("#named")).to_contain_text("Name it again to save 1 photo")
+    tap(page, "It is Müller")
+    expect(page.locator("#named span")).to_have_text("You named it Müller. It is saved.")
+    assert saved_names() == [("A1", "Müller")] * 2
+
+    Path("other").mkdir()
+    page.set_input_files("#many", [Path("image.png"), draw_sheet("other/image.png", SCRIPT, 3)])
+    expect(page.locator("#count")).to_have_text("3 plants")
+    assert sorted(page.locator("#list strong").all_inner_texts()) == ["A1", "Plant 4", "image.png"]
+
+
+def test_a_photo_with_no_leaf_left_is_not_saved_and_a_new_name_has_one_spelling():
+    def upload(number, *left_out):
+        return Upload("a.png", io.BytesIO(draw_sheet("a.png", "Müller", number).read_bytes()), frozenset(left_out))
+
+    Image.new("RGB", (300, 300), "white").save("empty.png")
+    saved = SavedPlants(Path("saved"), Taxonomy.flat(["Müller", "Syrah"]))
+    saved.put("one", "1", ["Pinot noir"], [upload(3), Upload("empty.png", io.BytesIO(Path("empty.png").read_bytes()))])
+    saved.put("two", "2", ["pinot  Noir"], [upload(5)])
+    assert saved_names() == [("1", "Pinot noir"), ("2", "Pinot noir")]
+    with pytest.raises(LeafnetError, match="nothing was saved"):
+        saved.put("two", "2", ["Pinot noir"], [upload(5, 0)])
+    assert saved_names() == [("1", "Pinot noir")] and len(list(Path("saved/photos").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "refit"),
+    [
+        ("{name}/1.png", {"taxonomy": "ranks.csv"}, None),
+        ("{name}/1.png", {"taxonomy": "ranks.csv"}, {}),
+        ("{name}/3/1.png", {"levels": "kind,tree", "group_by": "tree"}, None),
+        ("{name}_1.png", {"label_pattern": "([^_]+)"}, None),
+    ],
+)
+def test_the_saved_folder_joins_photos_however_they_were_read(layout, options, refit):
+    Path("ranks.csv").write_text("family,genus\nSapindaceae,Acer\nAquifoliaceae,Ilex\n")
+    for number, name in enumerate(["Acer mono", "Ilex mitis"]):
+        file = Path("photos", layout.format(name=name))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draw_sheet(file, "Müller", number)
+    upload = Upload("a.png", io.BytesIO(draw_sheet("a.png", "Müller", 5).read_bytes()))
+    SavedPlants(Path("saved"), LeafDataModule("photos", **options).taxonomy).put("one", "7", ["Ilex mitis"], [upload])
+    options = options if refit is None else refit
+    index = LeafDataModule("photos", more_roots=["saved"], **options).index
+    assert index.taxonomy.lineages == LeafDataModule("photos", **options).taxonomy.lineages
+    assert index.labels.tolist()[1:] == [index.taxonomy.find("Ilex mitis")] * 2 and index.groups[2] == "Ilex mitis/7"
+
+
+def test_whole_photos_stay_out_of_an_export(model):
+    references, exported = References.open(model), References()
+    exported._unpack(base64.b64decode(references.to_property()))
+    assert references.of(WHOLE_PHOTOS) and not exported.of(WHOLE_PHOTOS)
+    assert exported.of("Müller") == references.of("Müller") != []
 
 
 def test_a_card_speaks_of_the_set_up_only_in_doubt_and_then_shows_it(model):

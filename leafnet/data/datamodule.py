@@ -19,7 +19,7 @@ from leafnet.data.checks import label_warnings, leaf_warnings, overlap_warnings,
 from leafnet.data.copies import MOST_COMPARED, Fingerprints
 from leafnet.data.index import SPLITS, Index
 from leafnet.data.loader import LeafDataset, LeafLoader, evaluation_loader, resident_pixels, training_loader
-from leafnet.data.readers.collection import EACH_COLLECTION, join_collections, read_collection
+from leafnet.data.readers.collection import EACH_COLLECTION, join_collections, read_collection, read_saved
 from leafnet.data.readers.lookup import join_taxonomy
 from leafnet.data.splits import hold_out, make_splits, share_of, split_units
 from leafnet.data.store import ImageStore
@@ -130,9 +130,11 @@ class LeafDataModule(LightningDataModule):
     def read_index(self) -> Index:
         return self._read(self.root)
 
-    def _read(self, root: Path) -> Index:
+    def _read(self, root: Path, joins: Index | None = None) -> Index:
         columns = self.levels, self.group_by, self.path_column, self.split_column
         sitting_by = None if self.sitting_by == EACH_COLLECTION else self.sitting_by
+        if joins and (saved := read_saved(root, joins.taxonomy.ranks, self.group_by, sitting_by)):
+            return saved
         return read_collection(root, *columns, self.encoding, self.label_pattern, sitting_by)
 
     def test_quota(self, labels: np.ndarray) -> np.ndarray:
@@ -143,7 +145,8 @@ class LeafDataModule(LightningDataModule):
     def index(self) -> Index:
         index = self.read_index()
         if self.more_roots:
-            index = join_collections([index, *map(self._read, self.more_roots)], self.sitting_by == EACH_COLLECTION)
+            more = [self._read(root, joins=index) for root in self.more_roots]
+            index = join_collections([index, *more], self.sitting_by == EACH_COLLECTION)
         return join_taxonomy(index, Path(self.taxonomy_file), self.encoding) if self.taxonomy_file else index
 
     @property

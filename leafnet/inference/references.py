@@ -8,7 +8,7 @@ import io
 import math
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -106,16 +106,16 @@ class References:
 
     def save(self, folder: Path) -> None:
         with atomic_file(folder / FILE_NAME) as file:
-            file.write(self._pack())
+            file.write(self._pack(self._pictures))
 
     def to_property(self) -> str:
-        """The text that an export holds under `REFERENCES_PROPERTY`."""
-        return base64.b64encode(self._pack()).decode()
+        """The text that an export holds under `REFERENCES_PROPERTY`. Whole photos may show people and places."""
+        return base64.b64encode(self._pack(name for name in self._pictures if name != WHOLE_PHOTOS)).decode()
 
-    def _pack(self) -> bytes:
+    def _pack(self, names: Iterable[str]) -> bytes:
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
-            for name in self._pictures:
+            for name in names:
                 for number, picture in enumerate(self.of(name), start=1):
                     member = f"{quote(name, safe=' ', errors='surrogateescape')}-{number}.jpg"
                     archive.writestr(zipfile.ZipInfo(member), picture)

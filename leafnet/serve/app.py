@@ -42,8 +42,8 @@ def create_app(
         waitress.serve(create_app("runs/vines"), host="127.0.0.1", port=8000)
     """
     served, lanes = ServedModel(model, device), Lanes()
-    taxonomy = served.identifier.taxonomy
-    saved = None if save is None else SavedPlants(Path(save).expanduser(), taxonomy)
+    taxonomy, finds_leaves = served.identifier.taxonomy, served.identifier.card.preprocessing.find_leaves
+    saved = None if save is None else SavedPlants(Path(save).expanduser(), taxonomy, finds_leaves)
     mimetypes.add_type("text/javascript", ".js")  # The Windows registry may call it text, which a browser will not run.
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = most_bytes + FORM_BYTES

@@ -12,6 +12,7 @@ import xxhash
 from filelock import FileLock
 from PIL import Image
 
+from leafnet.data.readers.collection import PAGE_KEY
 from leafnet.data.readers.folders import is_clutter, is_image
 from leafnet.data.readers.photo_table import NOT_A_NAME, PhotoTable
 from leafnet.errors import LeafnetError
@@ -22,9 +23,8 @@ from leafnet.leaves.outlines import outline_mask
 from leafnet.preprocessing import TRACED_SIDE
 from leafnet.serve.plants import Upload
 from leafnet.tables import column_key, columns_of, write_csv
-from leafnet.taxonomy import Taxonomy, clean_name
+from leafnet.taxonomy import Taxonomy, clean_name, loose_name
 
-KEY = "page_id"  # The column that ties a row to a plant in a browser.
 PHOTOS, ORIGINALS = "photos", ".originals"  # A fit passes over hidden folders.
 PAINTED_SIDE, FILL_SIDE = 4000, 400
 RIM = 0.01  # Of the photo's longer side. It covers the shadow of a leaf that is painted out.
@@ -38,9 +38,12 @@ class SavedPlants:
             SavedPlants(Path("confirmed"), taxonomy).put("a1", "row 3", ["Gamay"], [Upload("leaf.jpg", file)])
     """
 
-    def __init__(self, folder: Path, taxonomy: Taxonomy) -> None:
+    def __init__(self, folder: Path, taxonomy: Taxonomy, finds_leaves: bool = True) -> None:
         self.folder, self.table, self.taxonomy = folder, folder / "labels.csv", taxonomy
-        self.columns = list(dict.fromkeys(["path", *taxonomy.ranks, "plant", "group", "named_on", "file_sent", KEY]))
+        self.finds_leaves = finds_leaves
+        self.columns = list(
+            dict.fromkeys(["path", *taxonomy.ranks, "plant", "group", "named_on", "file_sent", PAGE_KEY])
+        )
         # A labels.csv among someone's class folders would hide them from a fit.
         is_used = folder.exists() and (folder.is_file() or not all(is_clutter(each.name) for each in folder.iterdir()))
         if is_used and not self.table.is_file():
@@ -52,33 +55,39 @@ class SavedPlants:
 
     def put(self, key: str, plant: str, lineage: Sequence[str], uploads: Sequence[Upload]) -> None:
         """Save a plant's photos under its name, which is last in `lineage`. Only a new class needs coarser ranks."""
-        ranks, plant = self._ranks(lineage), clean_name(plant)
-        # A fit keeps a `group` together however few plants there are. It would name one from `plant` in this way.
-        group = f"{ranks[self.taxonomy.ranks[-1]]}/{plant}"
-        cells = {"plant": plant, "group": group} | ranks | {"named_on": date.today().isoformat(), KEY: key}
         with self._editing() as rows:
+            others = [row for row in rows if row[PAGE_KEY] != key]
+            ranks, plant = self._ranks(lineage, others), clean_name(plant)
+            # A fit keeps a `group` together however few plants there are. It would name one from `plant` in this way.
+            group = f"{ranks[self.taxonomy.ranks[-1]]}/{plant}"
+            cells = {"plant": plant, "group": group} | ranks | {"named_on": date.today().isoformat(), PAGE_KEY: key}
             added = {}
             for upload in uploads:
                 if path := self._store(upload):
                     added[path] = {"path": path} | cells | {"file_sent": upload.name}
-            if not added:
-                raise LeafnetError("None of these photos has a leaf to learn from, so nothing was saved.")
             # A photo has one name: the one that it was given last.
             earlier = {row["path"]: row for row in rows}
-            rows[:] = [row for row in rows if row[KEY] != key and row["path"] not in added]
+            rows[:] = [row for row in others if row["path"] not in added]
             rows += [earlier.get(path, {}) | row for path, row in added.items()]
+        if not added:  # Its earlier photos have gone all the same, since she took them out.
+            raise LeafnetError("None of these photos has a leaf to learn from, so nothing was saved.")
 
     def remove(self, key: str) -> None:
         with self._editing() as rows:
-            rows[:] = [row for row in rows if row[KEY] != key]
+            rows[:] = [row for row in rows if row[PAGE_KEY] != key]
 
-    def _ranks(self, lineage: Sequence[str]) -> dict[str, str]:
+    def _ranks(self, lineage: Sequence[str], rows: list[dict[str, str]]) -> dict[str, str]:
+        """A name at each rank, spelled as the model or an earlier row spells it, lest a fit take it for another."""
         names = [clean_name(name) for name in lineage]
         if names and (known := self.taxonomy.find(names[-1])) is not None:
-            names = list(self.taxonomy.lineages[known])
+            return dict(zip(self.taxonomy.ranks, self.taxonomy.lineages[known], strict=True))
         if len(names) != len(self.taxonomy.ranks) or not all(names) or any(map(NOT_A_NAME.fullmatch, names)):
             raise LeafnetError(f"A new class needs a name for each of these: {', '.join(self.taxonomy.ranks)}.")
-        return dict(zip(self.taxonomy.ranks, names, strict=True))
+        ranks = {}
+        for rank, name in zip(self.taxonomy.ranks, names, strict=True):
+            in_use = [*self.taxonomy.names(rank), *(row[rank] for row in rows)]
+            ranks[rank] = next((each for each in in_use if loose_name(each) == loose_name(name)), name)
+        return ranks
 
     def _read(self) -> list[dict[str, str]]:
         """The rows as a fit reads them, since a spreadsheet may have saved the table in its own way."""
@@ -113,11 +122,13 @@ class SavedPlants:
         original = contents = upload.read()
         suffix = original_suffix = Path(upload.name).suffix.lower() if is_image(upload.name) else ".jpg"
         try:
-            if upload.left_out:
+            if self.finds_leaves or upload.left_out:
                 sheet = find_leaves(original, TRACED_SIDE)
-                if upload.left_out >= set(range(len(sheet.leaves))):
+                # Where no leaf stands out from a busy ground, a fit learns the whole photo.
+                if (sheet.leaves or sheet.is_plain) and upload.left_out >= set(range(len(sheet.leaves))):
                     return None
-                contents, suffix = painted_out(sheet, upload.left_out), ".jpg"
+                if upload.left_out:
+                    contents, suffix = painted_out(sheet, upload.left_out), ".jpg"
             else:
                 load_square(original, 64, "pad")
         except UnreadableImage:

@@ -8,11 +8,12 @@ from leafnet.data.archives import is_archive, unpack_to_cache, without_outer_fol
 from leafnet.data.index import Index
 from leafnet.data.readers.folders import is_image, read_folders, walk
 from leafnet.data.readers.naming import build_index
-from leafnet.data.readers.photo_table import find_table
+from leafnet.data.readers.photo_table import PhotoTable, find_table
 from leafnet.data.readers.table import read_table
 from leafnet.errors import LeafnetError
 
 EACH_COLLECTION = "collection"  # As `sitting_by`, it makes each of several collections a sitting.
+PAGE_KEY = "page_id"  # The column that ties a row from `leafnet serve --save` to a plant in a browser.
 
 
 def read_collection(
@@ -47,6 +48,19 @@ def read_collection(
     elif table := find_table(root):
         return read_table(table, levels, group_by, path_column, split_column, encoding, sitting_by)
     return read_folders(root, levels, group_by, label_pattern, sitting_by)
+
+
+def read_saved(root: Path, ranks: Sequence[str], group_by: str | None, sitting_by: str | None) -> Index | None:
+    """A folder of `leafnet serve --save`, under the `ranks` of the collection that it joins. None for any other.
+
+    The options that say how a user laid out her own photos do not describe it.
+    """
+    file = root / "labels.csv"
+    if not file.is_file() or PAGE_KEY.encode() not in file.read_bytes().partition(b"\n")[0]:
+        return None
+    table = PhotoTable(file)
+    levels = ranks if all(rank in table for rank in ranks) else None
+    return read_table(file, levels, group_by if group_by and group_by in table else None, sitting_by=sitting_by)
 
 
 def join_collections(parts: Sequence[Index], as_sittings: bool) -> Index:

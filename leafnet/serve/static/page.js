@@ -2,7 +2,7 @@
 import {badge, byId, counted, element, isNew, tell} from "./dom.js";
 import {showPlant, titleOf} from "./plant.js";
 import {addPhoto, addPlant, change, changes, forget, load, plants} from "./store.js";
-import {answerOf, failureOf, keepSending, needsAnswer, needsSaving, request, server} from "./sync.js";
+import {answerOf, failureOf, keepSending, namedPhotos, needsAnswer, needsSaving, request, server} from "./sync.js";
 
 const limits = document.querySelector("header").dataset;
 let openNumber = Number(localStorage.open);
@@ -71,6 +71,7 @@ function remarkOn(plant) {
   else if (row?.label && !["agrees", "unknown"].includes(row.verdict)) remarks.push(`most like ${row.label}`);
   if (!plant.photos.length) remarks.push("no photo yet");
   if (needsSaving(plant)) remarks.push("not saved yet");
+  if (plant.lineage && namedPhotos(plant).length < plant.photos.length) remarks.push("has a photo to name");
   if (failureOf(plant)) remarks.push("refused by the server");
   if (isOfAnotherModel(plant)) remarks.push("earlier model");
   return remarks.join(" · ");
@@ -142,7 +143,8 @@ async function addAsPlants(files) {
   await openNewPlant();
   await addEach(files, async file => {
     checkLimits([file]);
-    await addPlant(file.webkitRelativePath || file.name, file);
+    const isTaken = listed().some(plant => plant.name === file.name); // A phone calls every photo image.jpg.
+    await addPlant(file.webkitRelativePath || (isTaken ? "" : file.name), file);
   });
   awaitsFolder = true;
   show();

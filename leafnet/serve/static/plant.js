@@ -1,7 +1,7 @@
 // The open plant: its name, tag and photos, its answer, and the name that a person gives it.
-import {badge, byId, element, isNew, tell} from "./dom.js";
+import {badge, byId, counted, element, isNew, tell} from "./dom.js";
 import {cardOf, change, photoBlob} from "./store.js";
-import {answerOf, failureOf, needsSaving, server} from "./sync.js";
+import {answerOf, failureOf, namedPhotos, needsSaving, server} from "./sync.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 let drawing = 0;
@@ -90,20 +90,22 @@ function outlines(plant, photo, seen) {
 
 // No button is chosen for her, and a tag is not taken on trust: only a tap or a typed name makes a label.
 function showNaming(plant, answer, edit) {
-  const model = server.model;
-  byId("naming").hidden = !model?.saves || !plant.photos.length || Boolean(plant.lineage);
+  const model = server.model, unnamed = plant.photos.length - namedPhotos(plant).length;
+  const give = lineage => change(plant.number, stored => Object.assign(stored, {lineage, named: stored.photos.map(photo => photo.id)}));
+  byId("naming").hidden = !model?.saves || !unnamed;
   byId("named").hidden = !plant.lineage;
   const state = needsSaving(plant) || !plant.saved ? "It is not saved yet." : "It is saved.";
-  byId("named").firstElementChild.textContent = plant.lineage ? `You named it ${plant.lineage.at(-1)}. ${state}` : "";
+  const later = unnamed ? ` Name it again to save ${counted(unnamed, "photo")} that you added since.` : "";
+  byId("named").firstElementChild.textContent = plant.lineage ? `You named it ${plant.lineage.at(-1)}. ${state}${later}` : "";
   byId("named").lastElementChild.onclick = () => edit({lineage: null});
   if (!model?.saves) return;
   if (isNew("classes", model.digest)) byId("classes").replaceChildren(...model.classes.map(name => new Option(name, name)));
   const names = (answer?.names ?? [plant.tag]).filter(name => model.classes.includes(name));
   if (isNew("names", plant.number, names)) {
-    const choice = name => element("button", {className: "button plain", onclick: () => edit({lineage: [name]})}, `It is ${name}`);
+    const choice = name => element("button", {className: "button plain", onclick: () => give([name])}, `It is ${name}`);
     byId("names").replaceChildren(...names.map(choice));
   }
-  if (isNew("other", plant.number, plant.lineage)) {
+  if (isNew("other", plant.number, plant.lineage, plant.named)) {
     byId("label").value = "";
     byId("ranks").replaceChildren();
   }
@@ -111,7 +113,7 @@ function showNaming(plant, answer, edit) {
   byId("other").onsubmit = event => {
     event.preventDefault();
     const lineage = typedLineage(model);
-    if (lineage) edit({lineage});
+    if (lineage) give(lineage);
   };
 }
 

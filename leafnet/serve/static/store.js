@@ -6,6 +6,7 @@
 //   name, tag, time
 //   photos   each with an `id`, a `name`, a `size` and the numbers of its `leftOut` leaves
 //   lineage  the name that a person gave it, after any coarser ranks; or null
+//   named    the ids of the photos that it had when that name was given
 //   removed  true once it is taken off the list. It stays in the database, for Undo, until the list is cleared.
 //   answer, saved, failure  which sync.js keeps
 // A photo's bytes and an answer's pictures are large, so they lie in stores of their own.
@@ -90,7 +91,7 @@ function attach(plant, stores, file, bytes) {
 export async function addPlant(name = "", file = null) {
   const bytes = await file?.arrayBuffer();
   return write(async stores => {
-    const plant = {key: randomId(), name, tag: "", photos: [], lineage: null, saved: ""};
+    const plant = {key: randomId(), name, tag: "", photos: [], lineage: null, named: [], saved: ""};
     plant.number = await result(stores.plants.add(plant));
     if (file) attach(plant, stores, file, bytes);
     return result(stores.plants.put(plant));

@@ -31,8 +31,14 @@ function question(plant) {
   return JSON.stringify([plant.photos, plant.tag]);
 }
 
+// A photo that is added after the name may be of the next plant, so it has no name until she gives that again.
+export function namedPhotos(plant) {
+  return plant.photos.filter(photo => plant.lineage && plant.named.includes(photo.id));
+}
+
 function toSave(plant) {
-  return plant.lineage && plant.photos.length && !plant.removed ? JSON.stringify([plant.photos, plant.name, plant.lineage]) : "";
+  const photos = namedPhotos(plant);
+  return photos.length && !plant.removed ? JSON.stringify([photos, plant.name, plant.lineage]) : "";
 }
 
 // An answer counts only for the very photos, leaves and tag that it was given for.
@@ -57,9 +63,9 @@ export function failureOf(plant) {
   return plant.failure?.attempt === attempt(plant) ? plant.failure.message : "";
 }
 
-async function photosForm(plant) {
+async function photosForm(plant, photos) {
   const body = new FormData();
-  for (const photo of plant.photos) {
+  for (const photo of photos) {
     body.append("photos", await photoBlob(plant, photo), photo.name);
     body.append("left_out", photo.leftOut.join(" "));
   }
@@ -67,7 +73,7 @@ async function photosForm(plant) {
 }
 
 async function ask(plant) {
-  const body = await photosForm(plant);
+  const body = await photosForm(plant, plant.photos);
   body.append("tag", plant.tag);
   const {model, row, names, photos, ...card} = await requestJson("answer", {method: "POST", body});
   card.photos = Object.fromEntries(plant.photos.map((photo, place) => [photo.id, photos[place]]));
@@ -82,7 +88,7 @@ async function save(plant) {
   // If the reply is lost, the folder may hold either version.
   await change(plant.number, stored => stored.saved = "unknown");
   if (toSave(plant)) {
-    const body = await photosForm(plant);
+    const body = await photosForm(plant, namedPhotos(plant));
     // Every browser has its own plant 1.
     body.append("plant", plant.name.trim() || `${plant.number}-${plant.key.slice(0, 6)}`);
     for (const name of plant.lineage) body.append("lineage", name);
