@@ -432,6 +432,7 @@ def test_the_saved_folder_joins_photos_however_they_were_read(layout, options, r
         draw_sheet(file, "Müller", number)
     upload = Upload("a.png", io.BytesIO(draw_sheet("a.png", "Müller", 5).read_bytes()))
     SavedPlants(Path("saved"), LeafDataModule("photos", **options).taxonomy).put("one", "7", ["Ilex mitis"], [upload])
+    Path("saved/labels.csv").write_text("A title\n" + Path("saved/labels.csv").read_text().replace("page_", "Page "))
     options = options if refit is None else refit
     index = LeafDataModule("photos", more_roots=["saved"], **options).index
     assert index.taxonomy.lineages == LeafDataModule("photos", **options).taxonomy.lineages

@@ -12,7 +12,7 @@ import xxhash
 from filelock import FileLock
 from PIL import Image
 
-from leafnet.data.readers.collection import PAGE_KEY
+from leafnet.data.readers.collection import PAGE_KEY, SAVED_COLUMNS
 from leafnet.data.readers.folders import is_clutter, is_image
 from leafnet.data.readers.photo_table import NOT_A_NAME, PhotoTable
 from leafnet.errors import LeafnetError
@@ -41,9 +41,7 @@ class SavedPlants:
     def __init__(self, folder: Path, taxonomy: Taxonomy, finds_leaves: bool = True) -> None:
         self.folder, self.table, self.taxonomy = folder, folder / "labels.csv", taxonomy
         self.finds_leaves = finds_leaves
-        self.columns = list(
-            dict.fromkeys(["path", *taxonomy.ranks, "plant", "group", "named_on", "file_sent", PAGE_KEY])
-        )
+        self.columns = list(dict.fromkeys(["path", *taxonomy.ranks, "plant", "group", *SAVED_COLUMNS]))
         # A labels.csv among someone's class folders would hide them from a fit.
         is_used = folder.exists() and (folder.is_file() or not all(is_clutter(each.name) for each in folder.iterdir()))
         if is_used and not self.table.is_file():

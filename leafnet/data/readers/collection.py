@@ -14,6 +14,7 @@ from leafnet.errors import LeafnetError
 
 EACH_COLLECTION = "collection"  # As `sitting_by`, it makes each of several collections a sitting.
 PAGE_KEY = "page_id"  # The column that ties a row from `leafnet serve --save` to a plant in a browser.
+SAVED_COLUMNS = ("named_on", "file_sent", PAGE_KEY)  # Together they tell its table from a user's own.
 
 
 def read_collection(
@@ -56,7 +57,8 @@ def read_saved(root: Path, ranks: Sequence[str], group_by: str | None, sitting_b
     The options that say how a user laid out her own photos do not describe it.
     """
     file = root / "labels.csv"
-    if not file.is_file() or PAGE_KEY.encode() not in file.read_bytes().partition(b"\n")[0]:
+    contents = file.read_bytes().lower().replace(b" ", b"_") if file.is_file() else b""
+    if not all(column.encode() in contents for column in SAVED_COLUMNS):
         return None
     table = PhotoTable(file)
     levels = ranks if all(rank in table for rank in ranks) else None
