@@ -122,6 +122,12 @@ def test_a_pooled_page_counts_plants_and_names_their_photos(name, pages):
     assert "name_3.png: " in note
 
 
+def test_the_terminal_counts_plants_as_the_page_does(pages, quick_run, capsys):
+    main(words("predict", quick_run, pages / "tags.csv", "--pool_by plant --output answers.csv"))
+    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("answers.csv"))
+    assert sum(map(int, re.findall(r"\d+", line))) == 4 and "error" not in line
+
+
 def test_a_plant_that_agrees_still_shows_its_missing_photo(quick_run):
     pool, good = Pool(("7",), "7"), Answer(label="Gamay", verdict="identified")
     Image.new("RGB", (40, 40)).save("a.png")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from leafnet.inference.answers import Answer
+    from leafnet.inference.inputs import Picture
 
 
 def _parser(name: str, description: str, reads_tables: bool = True) -> argparse.ArgumentParser:
@@ -69,7 +70,7 @@ def predict(arguments: list[str]) -> int:
         precision=options.precision,
     )
     tally = _Tally()
-    answered = outputs.with_pictures(pictures, map(tally.add, answers))
+    answered = (tally.add(picture, answer) for picture, answer in outputs.with_pictures(pictures, answers))
     if not options.output:
         for line in text_lines(answer.to_brief_row() for _, answer in answered):
             print(line)
@@ -80,7 +81,8 @@ def predict(arguments: list[str]) -> int:
         columns = outputs.answer_columns(taxonomy, options.top_k, any(each.pool for each in pictures), options.per_leaf)
         outputs.write_answers(options.output, pictures, answered, columns)
     if options.output:
-        print(f"{options.output}: {', '.join(f'{count:,} {name}' for name, count in tally.verdicts.most_common())}")
+        counts = ", ".join(f"{count:,} {name}" for name, count in tally.verdicts.most_common())
+        print(f"{options.output}: {counts}{' (counting plants)' if tally.pooled else ''}")
     if options.embeddings:
         outputs.write_embeddings(options.embeddings, tally.embeddings)
 
@@ -95,16 +97,25 @@ class _Tally:
     """What `predict` remembers of the answers that stream past."""
 
     def __init__(self) -> None:
-        self.verdicts: Counter[str] = Counter()
+        self.alone: Counter[str] = Counter()
+        self.pooled: dict[object, str] = {}
         self.failed: list[str] = []
         self.embeddings: list[np.ndarray | None] = []
 
-    def add(self, answer: "Answer") -> "Answer":
-        self.verdicts[answer.verdict] += 1
+    def add(self, picture: "Picture", answer: "Answer") -> tuple["Picture", "Answer"]:
+        if picture.pool is None:
+            self.alone[answer.verdict] += 1
+        elif answer.label or self.pooled.get(picture.pool.key, "error") == "error":
+            # An empty or unreadable photo has its own verdict, which is its plant's only if no photo was any use.
+            self.pooled[picture.pool.key] = answer.verdict
         self.embeddings.append(answer.embedding)
         if answer.verdict == "error":
             self.failed.append(f"{answer.path} ({answer.error})")
-        return answer
+        return picture, answer
+
+    @property
+    def verdicts(self) -> Counter[str]:
+        return self.alone + Counter(self.pooled.values())
 
 
 def verify(arguments: list[str]) -> int:
