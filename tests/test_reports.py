@@ -66,12 +66,13 @@ def test_a_report_that_came_with_a_run_folder_is_kept_beside_the_new_one(quick_r
     assert lxml.html.parse("run/report.html").xpath("//h2")
 
 
-def opening(run_folder, answers, **scores):
+def opening(run_folder, answers, warnings=(), within=(0.84, 0.95), **scores):
     """The summary of a run whose test images got these `(truth, label, verdict)`."""
     numbers = RunNumbers(RunFolder(run_folder))
     numbers.predictions = [dict(zip(("truth", "label", "verdict"), each, strict=True)) for each in answers]
     numbers.scores |= scores
-    numbers.results["cross_validation"]["accuracy"] = 0.907
+    numbers.results["warnings"] = list(warnings)
+    numbers.results["cross_validation"] |= {"accuracy": 0.907, "interval": within}
     return " ".join(summary(numbers).values())
 
 
@@ -83,8 +84,18 @@ def test_the_report_opens_with_its_answer(quick_run):
     assert "4 of the 10 answers (40%)" in text and "can be accepted as they are: 4 of 4" in text
     assert f"{bad} (0 of 4 right, most often taken for {good})" in text and "Nothing is known of 16" in text
     assert f"Photograph more plants of {bad}, {good}." in text and "taken as the test images were" in text
-    text = opening(quick_run, [*answers, (bad, good, "identified")], interval=[0.5, 0.95])
+    text = opening(quick_run, [*answers, (bad, good, "identified")], accuracy=0.8, interval=[0.5, 0.95])
     assert "only 4 of those were right" in text and "accepted" not in text and "agrees with the test" in text
+
+
+def test_the_opening_claims_no_more_than_the_test_shows(quick_run):
+    answers = [("Lobia dentata", "Lobia dentata", "identified")] * 20
+    text = opening(quick_run, answers, ["Overlap: 20 of 20 test images are copies of training images"])
+    assert "That flatters it" in text and "accepted" not in text and "Cross-validation" not in text
+    text = opening(quick_run, answers, new_classes={"count": 10, "verdicts": {"identified": 5, "unknown": 5}})
+    assert "25 of the 30 answers" in text and "only 20 of those were right" in text
+    text = opening(quick_run, answers, within=(0.62, 0.98), accuracy=0.85, interval=[0.82, 0.88])
+    assert "agrees with the test" in text  # A cross-validation of 11 images cannot show that the two differ.
 
 
 def test_the_evidence_lies_where_the_class_shows():

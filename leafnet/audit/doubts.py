@@ -20,7 +20,7 @@ from leafnet.nn.whitening import whitening_matrix
 CHUNK = 256
 WRONG_SHARE = 0.1  # The share of labels that the calibration allows to be wrong. It was chosen on the development sets.
 TEMPERATURES, MOST_CALIBRATED = np.geomspace(0.02, 20, 61), 2000
-# quick.yaml's first view, so that a fit finds these features in the cache.
+# As for quick.yaml's first backbone, so that a fit finds that one's features in the cache.
 SETTINGS = FrozenPrototypes(views=1, leaf_pooling=True, bf16=True)
 
 

@@ -44,7 +44,7 @@ REMEDIES = {
     TOO_FEW_CLASSES: "Add training images of at least two classes, in a folder for each or with a column of names.",
     NAMES: "If they are one class, spell them alike. Otherwise they are learnt as two.",
     DUPLICATES: "Keep one file of each pair. Under two labels, keep the right one; across splits, the training one.",
-    LABELS: "Look at each, and correct or remove it only if it is wrong. A few right labels in 100 are doubted too.",
+    LABELS: "Look at each, and correct or remove it only if it is wrong. Some right labels are doubted too.",
     PHOTOS: "See their outlines with leafnet leaves. Take again, or remove, any that shows no whole, sharp leaf.",
     SPLIT: "Keep each plant's photos on one side of the split, and give every class images on both sides.",
     BACKGROUND: "Photograph the classes in mixed order, on more than one day, with the same paper and light for all.",

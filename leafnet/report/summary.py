@@ -1,5 +1,6 @@
 """The sentences that open a report: what a curator would tell someone who must rely on the model."""
 
+import math
 from typing import Any
 
 from leafnet.decision.verdicts import PRECISION
@@ -34,17 +35,16 @@ def summary(numbers: RunNumbers) -> dict[str, str]:
 def _accuracy(numbers: RunNumbers) -> str:
     results, scores, part = numbers.results, numbers.scores, numbers.part
     text = f"{scores['accuracy']:.0%} of {scores['count']:,} {KINDS[part]} images were named rightly. "
-    overlaps = any(each.startswith("Overlap") and f" {part} " in each for each in results["warnings"])
     if part == "cross_validation":
         unseen = "sitting" if results["data"].get("sittings") else "plant" if scores.get("grouped") else "image"
         text += f"There was no separate test: each training {unseen} was hidden in turn, and named from the others. "
-    elif not overlaps:
+    elif not _is_flattered(numbers):
         text += "The model had not learnt them. "
-    if overlaps or scores.get("optimistic"):
+    if _is_flattered(numbers):
         text += "That flatters it, for the reason that is given below."
     else:
         text += "On more images like them, expect {:.0%} to {:.0%}.".format(*scores["interval"])
-    if part == "test" and "cross_validation" in results:
+    if part == "test" and "cross_validation" in results and not _is_flattered(numbers):
         text += f" Cross-validation within the training images gave {results['cross_validation']['accuracy']:.0%}"
         text += {
             1: ". Rely on the test: its images seem to differ from those, as they would on another day or camera.",
@@ -54,22 +54,39 @@ def _accuracy(numbers: RunNumbers) -> str:
     return text
 
 
+def _is_flattered(numbers: RunNumbers) -> bool:
+    """Whether the scored images share pictures, plants or sittings with those that were learnt."""
+    overlaps = (each for each in numbers.results["warnings"] if each.startswith("Overlap"))
+    return bool(numbers.scores.get("optimistic")) or any(f" {numbers.part} images " in each for each in overlaps)
+
+
 def _cross_validation_gap(numbers: RunNumbers) -> int:
-    """1 if the cross-validated accuracy is above the interval of the headline's, -1 if it is below, and else 0."""
+    """1 if the cross-validated accuracy is above the headline's by more than chance, -1 if below, and else 0."""
     if not numbers.predictions or "cross_validation" not in numbers.results:
         return 0
-    (low, high), accuracy = numbers.scores["interval"], numbers.results["cross_validation"]["accuracy"]
-    return int(accuracy > high) - int(accuracy < low)
+    scores, within = numbers.scores, numbers.results["cross_validation"]
+    return int(_exceeds(within, scores)) - int(_exceeds(scores, within))
+
+
+def _exceeds(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether Newcombe's 95% interval for the difference of two accuracies is above 0."""
+    margin = math.hypot(first["accuracy"] - first["interval"][0], second["interval"][1] - second["accuracy"])
+    return first["accuracy"] - second["accuracy"] > margin
 
 
 def _accepted(numbers: RunNumbers) -> str:
     total, identified = len(numbers.predictions), count_verdicts(numbers.predictions)["identified"]
     count, right = identified["count"], identified["right"]
+    if new := numbers.scores.get("new_classes"):  # These have no accuracy, but any name that one was given is wrong.
+        total, count = total + new["count"], count + new["verdicts"].get("identified", 0)
     if not count:
         return "No answer was sure enough for the verdict “identified”, so each one needs a check by eye."
-    text = f"{count:,} of the {total:,} answers ({count / total:.0%}) had the verdict “identified”, "
+    text = f"Counting {new['count']:,} images of classes that the model lacks, " if new else ""
+    text += f"{count:,} of the {total:,} answers ({count / total:.0%}) had the verdict “identified”, "
     if right < PRECISION * count:
         return text + f"but only {right:,} of those were right, short of the {PRECISION:.0%} intended. Check them too."
+    if _is_flattered(numbers):
+        return text + f"and {right:,} of those were right. That is flattered too: test on other photos to rely on it."
     text += f"and can be accepted as they are: {right:,} of {count:,} had the right name."
     return text + (" The others need more leaves of the plant, or a check by eye." if count < total else "")
 
