@@ -1,6 +1,7 @@
 """Backbones from repositories, folders, modules and earlier runs."""
 
 import json
+import selectors
 import shutil
 import socket
 from pathlib import Path
@@ -98,6 +99,22 @@ def test_offline_a_cached_repository_is_read_without_retries(monkeypatch):
         backbone = Backbone("hf-hub:someone/leaves", 32)
         backbone.load_weights()
     assert torch.equal(backbone.body.cls_token, source.cls_token) and not hub_constants.HF_HUB_OFFLINE
+
+
+def test_a_timeout_that_means_never_does_not_overflow(monkeypatch):
+    def download(*arguments, **options):
+        with selectors.DefaultSelector() as selector:  # As the client waits for a connection, with one that is ready.
+            selector.register(ready, selectors.EVENT_WRITE)
+            selector.select(hub_constants.HF_HUB_ETAG_TIMEOUT)
+        return weights
+
+    weights, (ready, other) = timm.create_model("test_vit").state_dict(), socket.socketpair()
+    monkeypatch.setattr(hub_constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setattr(timm.models._builder, "load_state_dict_from_hf", download)
+    backbone = Backbone("test_vit", 160)
+    with ready, other:
+        backbone.load_weights()
+    assert torch.equal(backbone.body.cls_token, weights["cls_token"]) and hub_constants.HF_HUB_ETAG_TIMEOUT == 10**9
 
 
 def test_weights_beside_a_config_with_another_normalisation_are_refused(leaves, refused):

@@ -5,7 +5,6 @@ import difflib
 import json
 import warnings
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +21,7 @@ from torch import Tensor, nn
 from leafnet.errors import LeafnetError, listing
 from leafnet.nn import open_clip
 from leafnet.nn.devices import evaluation_mode
-from leafnet.nn.hub import cached_if_unreachable
+from leafnet.nn.hub import reading_hub
 from leafnet.settings import class_path, from_plain, imported_class, require_imported, to_plain
 
 HUB, FOLDER, TORCHVISION, MODULE = "hf-hub:", "local-dir:", "torchvision/", "module:"
@@ -116,7 +115,7 @@ class Architecture:
         if self.name.startswith(TORCHVISION):
             versions = torchvision.models.get_model_weights(self.name.removeprefix(TORCHVISION))
             return versions["IMAGENET1K_V1"].get_state_dict(weights_only=True)
-        with _reading(self.name):
+        with reading_hub(self.name.startswith(HUB)):
             if self.is_open_clip:
                 file = _first_file(self.name, *open_clip.WEIGHT_FILES)
                 return timm.models.load_state_dict(str(file), weights_only=True)
@@ -233,10 +232,6 @@ def _with_usual_prefix(name: str) -> str:
     return HUB + name.removeprefix("hf_hub:") if name.startswith("hf_hub:") else name
 
 
-def _reading(name: str) -> AbstractContextManager[None]:
-    return cached_if_unreachable() if name.startswith(HUB) else nullcontext()
-
-
 def _first_file(repository: str, *names: str) -> Path:
     """The first of these files that a hub repository or a folder has."""
     cause: object = f"it has no {' or '.join(names)}"
@@ -254,7 +249,7 @@ def _first_file(repository: str, *names: str) -> Path:
 
 def _from_repository(name: str) -> Architecture:
     # An open_clip repository often has a config.json as well, for the transformers library.
-    with _reading(name):
+    with reading_hub(name.startswith(HUB)):
         file = _first_file(name, open_clip.CONFIG_FILE, "config.json")
     try:
         config = json.loads(file.read_bytes())

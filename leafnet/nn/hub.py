@@ -5,19 +5,22 @@ from contextlib import contextmanager
 
 from huggingface_hub import constants, get_session
 
+LONGEST_WAIT = 24 * 60 * 60  # The client raises OverflowError for a timeout of over 24 days, given to mean "never".
+
 
 @contextmanager
-def cached_if_unreachable() -> Iterator[None]:
-    """Use only the hub's cache if the hub does not answer.
+def reading_hub(tries_several_files: bool) -> Iterator[None]:
+    """With `tries_several_files`, use only the hub's cache if the hub does not answer.
 
     The client retries for 23 s for each file that it has not cached, even one that the repository never had.
     """
-    was_offline = constants.HF_HUB_OFFLINE
-    constants.HF_HUB_OFFLINE = was_offline or not _hub_answers()
+    was_offline, timeout = constants.HF_HUB_OFFLINE, constants.HF_HUB_ETAG_TIMEOUT
+    constants.HF_HUB_ETAG_TIMEOUT = min(timeout, LONGEST_WAIT)
+    constants.HF_HUB_OFFLINE = was_offline or (tries_several_files and not _hub_answers())
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = was_offline
+        constants.HF_HUB_OFFLINE, constants.HF_HUB_ETAG_TIMEOUT = was_offline, timeout
 
 
 def _hub_answers() -> bool:
