@@ -9,7 +9,7 @@ from pathlib import Path
 import lxml.html
 import numpy as np
 import pytest
-from conftest import TINY, TINY_FROZEN, run
+from conftest import TINY, TINY_FROZEN, in_new_process, run
 from PIL import Image
 
 from leafnet import LeafDataModule
@@ -55,6 +55,11 @@ def test_lightning_advertises_nothing(caplog):
         make_trainer({"accelerator": "cpu"}, [], [])
         logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
     assert "GPU available" in caplog.text and "Tip" not in caplog.text
+
+
+def test_a_fit_that_goes_well_writes_nothing_to_stderr(leaves):
+    done = in_new_process("fit", leaves, TINY_FROZEN, "--run_dir run")
+    assert "Saved in run" in done.stdout and done.stderr == ""
 
 
 def test_a_config_takes_the_place_of_the_quick_recipe(capsys):

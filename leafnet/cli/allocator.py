@@ -3,7 +3,9 @@
 import atexit
 import ctypes
 import gc
+import os
 import platform
+import sys
 
 
 def keep_freed_memory() -> None:
@@ -33,4 +35,11 @@ def return_freed_memory() -> None:
 def collect_garbage_seldom() -> None:
     """Importing torch and Lightning makes a million lasting objects. Searching them again and again takes seconds."""
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_leave_objects_to_the_system)
+
+
+def _leave_objects_to_the_system() -> None:
+    """Skip Python's last collection, which takes a second. This runs after every library's own exit handler."""
+    gc.freeze()
+    if "triton" in sys.modules:  # As the process ends, it would list each of its objects as a leak.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
