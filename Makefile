@@ -1,5 +1,5 @@
 # A convenience only: the README gives the same steps without make.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 

@@ -130,7 +130,7 @@ def _untar(archive: Path, folder: Path) -> None:
             _check_room(archive, folder, member.size)
             if member.isdir():
                 continue
-            # Only contents are taken, never links or permissions. Python before 3.11.4 has no safe `extract`.
+            # Only contents are taken, never links or permissions.
             try:
                 source = contents.extractfile(member)
             except (KeyError, RecursionError):
