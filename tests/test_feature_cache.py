@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from leafnet import Identifier, LeafnetError, Preprocessing
 from leafnet.checkpoint import SavedModel, load_model, save_model
 from leafnet.data.synthetic import sample_leaves
-from leafnet.fewshot import extraction
+from leafnet.fewshot import extraction, fast_layers
 from leafnet.fewshot.cache import FeatureCache
 from leafnet.fewshot.extraction import Extractor, round_to_bf16
 from leafnet.fewshot.network import PrototypeNetwork
@@ -59,7 +59,7 @@ def test_the_fast_path_gives_the_networks_own_features(threads):
 
 def test_bf16_serves_only_a_fit_and_only_rounded_weights(monkeypatch):
     monkeypatch.setattr(extraction, "has_bf16", lambda device: True)
-    monkeypatch.setattr(extraction, "_has_onednn", lambda device: False)  # As on a GPU or a Mac.
+    monkeypatch.setattr(fast_layers, "_has_onednn", lambda device: False)  # As on a GPU or a Mac.
     network, images, traits = network_and_leaves()
     assert Extractor(network, for_fitting=True).dtype == torch.float32
     round_to_bf16(network.backbones)

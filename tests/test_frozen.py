@@ -10,7 +10,7 @@ from conftest import TINY_FROZEN, run, state_of
 from torch.testing import assert_close
 
 from leafnet import FrozenPrototypes, Identifier
-from leafnet.fewshot import extraction
+from leafnet.fewshot import extraction, fast_layers
 from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.nn.augment import relight
 from leafnet.nn.whitening import ClassSums
@@ -94,7 +94,7 @@ def test_relighting_depends_on_the_seed_alone_and_keeps_the_picture():
 def test_features_are_the_same_without_torchs_private_operators(monkeypatch):
     network, images = PrototypeNetwork(2, [("test_convnext", 32)]), torch.rand(2, 3, 32, 32)
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    monkeypatch.setattr(extraction, "_private_operators_work", extraction._private_operators_work.__wrapped__)
+    monkeypatch.setattr(fast_layers, "_private_operators_work", fast_layers._private_operators_work.__wrapped__)
     assert_close(extraction.Extractor(network)(images), network.pooled(images).detach())
 
 

@@ -1,79 +1,25 @@
 """Running a frozen network's backbones as fast as the hardware allows, and only on what is not in the cache."""
 
-import copy
 import json
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import timm
 import torch
 import xxhash
-from timm.layers import Mlp
 from torch import Tensor, nn
 
 from leafnet.fewshot.cache import FeatureCache
+from leafnet.fewshot.fast_layers import has_bf16, with_fast_layers
 from leafnet.fewshot.network import PrototypeNetwork, view_of
 from leafnet.fewshot.pooling import coverage_of
 from leafnet.images import in_parallel
-from leafnet.nn.devices import cpu_has_bf16, exact_float32
+from leafnet.nn.devices import exact_float32
 
 POOLING_VERSION = 3  # Part of cache keys: raise it whenever a feature, or the form of a cached row, changes.
 GPU_BATCH, CPU_BATCH = 128, 1  # Alone, an image gives the same bits whichever others are in the cache.
-
-
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return _has_onednn(device) and cpu_has_bf16()
-
-
-def _has_onednn(device: torch.device) -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available() and _private_operators_work()
-
-
-@cache
-def _private_operators_work() -> bool:
-    """torch does not promise to keep the two that `FastLinear` uses, which falls back on `linear` without them."""
-    try:
-        matrix = torch.ops.mkldnn._reorder_linear_weight(2 * torch.eye(2), 512)
-        return torch.ops.mkldnn._linear_pointwise(torch.ones(1, 2), matrix, None, "none", [], "").tolist() == [[2, 2]]
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-
-
-class FastLinear(nn.Module):
-    """A linear layer for inference, in `dtype`. On x86 it uses oneDNN, which is up to twice as fast as MKL there."""
-
-    def __init__(self, layer: nn.Linear, dtype: torch.dtype, output_dtype: torch.dtype) -> None:
-        super().__init__()
-        # Some networks read a layer's tensors without calling it.
-        self.weight, self.bias, self.dtype, self.output_dtype = layer.weight, layer.bias, dtype, output_dtype
-        self.offset = None if layer.bias is None else layer.bias.detach().to(dtype)
-        self.matrix = layer.weight.detach().to(dtype)
-        if _has_onednn(self.matrix.device):
-            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 512)
-
-    def forward(self, features: Tensor) -> Tensor:
-        features = features.to(self.dtype)
-        if self.matrix.is_mkldnn:
-            features = torch.ops.mkldnn._linear_pointwise(features, self.matrix, self.offset, "none", [], "")
-        else:
-            features = nn.functional.linear(features, self.matrix, self.offset)
-        return features.to(self.output_dtype)
-
-
-def with_fast_layers(backbones: nn.Module, dtype: torch.dtype) -> Any:
-    """A copy that shares the weights. Only the products are in `dtype`: a whitening magnifies any other rounding."""
-    fast = copy.deepcopy(backbones, {id(tensor): tensor for tensor in backbones.state_dict(keep_vars=True).values()})
-    for parent in list(fast.modules()):
-        for name, layer in list(parent.named_children()):
-            if type(layer) is nn.Linear:
-                feeds_next = type(parent) is Mlp and name == "fc1" and isinstance(parent.norm, nn.Identity)
-                setattr(parent, name, FastLinear(layer, dtype, dtype if feeds_next else torch.float32))
-    return fast
 
 
 def round_to_bf16(backbones: nn.Module) -> None:
