@@ -102,7 +102,8 @@ def test_holes_of_a_millimetre_are_traced(length):
 
 @pytest.mark.parametrize("outline", [[[0, 0]], [[0, 0], [9, 0]], [[0, 0], [1, 0], [1, 1]], [[5, 5]] * 6])
 def test_a_degenerate_outline_has_finite_measures(outline):
-    assert np.isfinite(find_blade(np.array(outline, np.float32))[1:]).all()
+    blade = find_blade(np.array(outline, np.float32))
+    assert np.isfinite([blade.length, blade.width, blade.petiole_length]).all()
 
 
 def test_a_crop_holds_no_part_of_a_neighbour():

@@ -1,9 +1,11 @@
 """Tell a leaf's blade from its stalk, and measure the blade along its middle. Points are complex numbers `x + iy`."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from leafnet.leaves.shape import as_outline, as_points, filled, midrib_angle, normalised
 
@@ -20,20 +22,35 @@ NOTCH = 0.1  # A notch that is deeper than this share of a blade's width ends it
 ELONGATED = 0.6  # A blade about twice as long as it is wide has its midrib along its long axis.
 
 
-class Blade(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Blade:
     """A leaf without its stalk, in the units of the leaf's outline.
 
     Attributes:
         outline: `[n, 2]` x and y.
-        length: From base to tip, along the curve through its middle.
-        width: Its greatest extent across that curve.
+        points: At equal steps along that outline.
+        base: Where the stalk joins it, if there is one.
         petiole_length: Along the stalk, or 0 if there is none.
     """
 
     outline: np.ndarray
-    length: float
-    width: float
-    petiole_length: float
+    points: np.ndarray
+    base: complex | None = None
+    petiole_length: float = 0
+
+    @cached_property
+    def _size(self) -> tuple[float, float]:
+        return _length_and_width(self.points, self.base)
+
+    @property
+    def length(self) -> float:
+        """From base to tip, along the curve through its middle."""
+        return self._size[0]
+
+    @property
+    def width(self) -> float:
+        """Its greatest extent across that curve."""
+        return self._size[1]
 
 
 def find_blade(outline: np.ndarray) -> Blade:
@@ -51,7 +68,7 @@ def find_blade(outline: np.ndarray) -> Blade:
     points = np.interp(np.arange(POINTS) * step, travelled, closed)
     end, reach = _stalk(points, step)
     if not reach:
-        return Blade(outline, *_length_and_width(points, None), 0)
+        return Blade(outline, points)
     sides = points[(end + np.arange(reach + 1)) % POINTS], points[end - np.arange(reach + 1)]
     middle = (sides[0] + sides[1]) / 2
     # Every few points, so that the roughness of the edge adds nothing.
@@ -60,7 +77,7 @@ def find_blade(outline: np.ndarray) -> Blade:
     order = np.argsort(beyond)
     kept = order[beyond[order] <= (POINTS - 2 * reach) * step]
     blade = np.roll(points, -(end + reach))[: POINTS - 2 * reach + 1]
-    return Blade(outline[kept], *_length_and_width(blade, middle[-1]), petiole_length)
+    return Blade(outline[kept], blade, middle[-1], petiole_length)
 
 
 def _raster(points: np.ndarray) -> tuple[np.ndarray, complex, float]:
@@ -78,12 +95,14 @@ def _stalk(points: np.ndarray, step: float) -> tuple[int, int]:
     """
     mask, _, pixel = _raster(points)
     thin = THIN * 2 * pixel * cv2.distanceTransform(mask, cv2.DIST_L2, 5).max()
-    here, steps = np.arange(POINTS)[:, None], np.arange(POINTS // 2)
-    ahead, behind = points[(here + steps) % POINTS], points[here - steps]
+    # `[POINTS, POINTS / 2]` each: where the two sides have got to, from each point and after each number of steps.
+    half = POINTS // 2
+    around = sliding_window_view(np.pad(points, half, "wrap"), POINTS)[:POINTS]
+    ahead, behind = around[:, half:], around[:, half:0:-1]
     gaps = np.abs(ahead - behind)
     walks = (gaps > thin).argmax(axis=1)
-    narrowness = (thin - gaps).clip(0).sum(axis=1, where=steps < walks[:, None])
-    nearby = np.stack([np.roll(narrowness, shift) for shift in range(-8, 9)]).max(axis=0)
+    narrowness = (thin - gaps[:, : walks.max()]).sum(axis=1, where=np.arange(walks.max()) < walks[:, None])
+    nearby = sliding_window_view(np.pad(narrowness, 8, "wrap"), 17).max(axis=1)
     best, best_score = (0, 0), 0.0
     for end in np.flatnonzero((narrowness == nearby) & (walks > 4)):
         widths = gaps[end, : walks[end]]
