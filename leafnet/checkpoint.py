@@ -63,6 +63,8 @@ def weights_checksum(state: Mapping[str, Tensor]) -> int:
 
 def _is_broken(value: Tensor) -> bool:
     """Whether it is not finite. An attention mask, which holds only 0 and minus infinity, is meant to be so."""
+    if value.sum().isfinite():  # Many times quicker than testing each number.
+        return False
     return not value.isfinite().all() and not ((value == 0) | value.isneginf()).all()
 
 
@@ -120,11 +122,25 @@ class SavedModel(NamedTuple):
     held_out: HeldOut | None = None
 
 
+class _NoRandomWeights(torch.overrides.TorchFunctionMode):
+    """Layers that are built inside it get zeros. Drawing their weights would take longer than loading them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_", "erfinv_"):
+            weight = args[0] if args else kwargs["tensor"]
+            if isinstance(weight, torch.nn.Parameter):
+                weight.detach().zero_()
+                return weight
+        return function(*args, **kwargs)
+
+
 def load_model(file: Path) -> SavedModel:
     """The model of a checkpoint, ready to evaluate. It needs no data, no hub and none of the criterion's code."""
     checkpoint = read_checkpoint(file)
     card = card_of(checkpoint["state_dict"], file)
-    network = build_network(len(card.taxonomy), **card.network)
+    with _NoRandomWeights():
+        network = build_network(len(card.taxonomy), **card.network)
     try:
         network.load_state_dict(network_state(checkpoint["state_dict"]))
     except RuntimeError as error:
