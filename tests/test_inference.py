@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from conftest import TINY_FROZEN, calibrated, evidence, in_new_process, run, state_of
 from PIL import Image
+from sheets import on_plant
 
 from leafnet import Identifier, LeafnetError, Preprocessing, Taxonomy, enroll, export
 from leafnet.card import ModelCard
@@ -150,6 +152,11 @@ def test_an_export_answers_as_its_checkpoint_does_without_torch(kind, request, l
             (expected.confidence, expected.novelty), abs=1e-3
         )
     exported = Identifier("model.onnx")
+    others = [on_plant()[0], np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)]
+    for found, expected in zip(exported.predict(others), Identifier(folder).predict(others), strict=True):
+        assert found.verdict == expected.verdict and found.confidence == pytest.approx(expected.confidence, abs=1e-3)
+    shapes = [list(weight.dims) for weight in onnx.load("model.onnx").graph.initializer]
+    assert [133, 133] not in shapes and ([5, 5] in shapes) == (kind == "quick_run")  # A whitening's last strip.
     steps = json.loads(exported.engine.session.get_modelmeta().custom_metadata_map["preprocessing"])
     assert steps == preprocessing_steps(exported.card.preprocessing)
     assert not (exported.card.trained_hashes or exported.card.trained_labels or exported.card.held_out_hashes)

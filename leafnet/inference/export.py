@@ -21,6 +21,7 @@ from leafnet.preprocessing import Preprocessing
 
 TOLERANCE = 2e-3
 STEPS_PROPERTY = "preprocessing"
+STRIP_ROWS = 64
 
 
 def export(model: str | Path, output: str | Path, references: bool = False) -> float:
@@ -70,6 +71,7 @@ def export(model: str | Path, output: str | Path, references: bool = False) -> f
     if references:
         program.model.metadata_props[REFERENCES_PROPERTY] = References.open(model).to_property()
     proto = program.model_proto
+    _trim_triangular_weights(proto.graph)
     _halve_rounded_weights(proto.graph)
     contents = proto.SerializeToString()
 
@@ -80,6 +82,24 @@ def export(model: str | Path, output: str | Path, references: bool = False) -> f
     with atomic_file(output) as target:
         target.write(contents)
     return difference
+
+
+def _trim_triangular_weights(graph: onnx.GraphProto) -> None:
+    """Store each whitening as strips of rows, without their leading zeros. The graph joins them again as it loads."""
+    for weight in [each for each in graph.initializer if len(each.dims) == 2 and min(each.dims) > STRIP_ROWS]:
+        matrix = onnx.numpy_helper.to_array(weight)
+        if np.tril(matrix, -1).any():
+            continue
+        nodes = []
+        for start in range(0, len(matrix), STRIP_ROWS):
+            name, strip = f"{weight.name}.{start}", matrix[start : start + STRIP_ROWS, start:]
+            parts = {f"{name}.strip": strip, f"{name}.pads": np.array([0, matrix.shape[1] - strip.shape[1], 0, 0])}
+            graph.initializer.extend(onnx.numpy_helper.from_array(part, key) for key, part in parts.items())
+            nodes.append(onnx.helper.make_node("Pad", list(parts), [name]))
+        nodes.append(onnx.helper.make_node("Concat", [node.output[0] for node in nodes], [weight.name], axis=0))
+        for place, node in enumerate(nodes):
+            graph.node.insert(place, node)
+        graph.initializer.remove(weight)
 
 
 def _halve_rounded_weights(graph: onnx.GraphProto) -> None:
@@ -123,7 +143,8 @@ def preprocessing_steps(preprocessing: Preprocessing) -> list[dict[str, Any]]:
         fill = "each channel's median over the first and last rows and columns (corners twice), rounded down"
         steps.append({"step": "pad", "size": [side, side], "offset": f"floor(({side} - length) / 2)", "fill": fill})
     if preprocessing.find_leaves:
-        note = "leafnet.Preprocessing.prepare gives `pixels` and `traits`. The next steps are for a photo used whole."
+        note = "leafnet.Identifier(model).card.preprocessing.prepare gives `pixels` and `traits`."
+        note += " The next steps are for a photo used whole."
         steps.insert(0, {"step": "find_leaves", "note": note})
     margin, kept = preprocessing.margin, preprocessing.image_size
     note = "Give the graph these RGB values from 0 to 255. It scales and normalises them itself."
