@@ -133,7 +133,7 @@ def time_prototypes():
     from leafnet import PrototypeClassifier
     from leafnet.files import unmap_pages
 
-    widths = [192, 384, 384, 384, 768, 768, 768, 133, 102, 123]  # quick.yaml's blocks
+    widths = [192, 384, 384, 384, 768, 768, 768, 133, 102, 123]  # Those of quick.yaml in format 4.
     labels, random, started = np.arange(250_000) % 10_000, np.random.default_rng(0), time.perf_counter()
     means, noise = (random.standard_normal((rows, sum(widths)), np.float32) for rows in (10_000, 4096))
     with tempfile.TemporaryFile() as file:

@@ -49,9 +49,8 @@ def _through_prototypes(
         stages = [[stage.clone().requires_grad_() for stage in maps] for maps in network.stages(images)]
     with torch.enable_grad():
         features = torch.cat([block.features for block in network.blocks(stages, coverage_of(traits))], dim=1)
-        network.bank(network.embed(network.with_outline(features[:, None], traits)[:, 0], network.trust(traits)))[
-            0, label
-        ].backward()
+        embedding = network.embed(network.with_outline(features[:, None], traits)[:, 0], network.trust(traits))
+        network.bank(embedding)[0, label].backward()
     return [(stage, stage.grad) for maps in stages for stage in maps if stage.grad is not None]
 
 
