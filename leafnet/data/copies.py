@@ -4,9 +4,6 @@ import base64
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.fft import dctn
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 FREQUENCIES = 16
 SIGNATURE_WIDTH = FREQUENCIES**2 + 3
@@ -23,6 +20,8 @@ def signature(thumbnail: np.ndarray, source_side: int) -> np.ndarray:
     It holds the sizes of the low cosine frequencies at unit length, the mean tint, and last a tolerance: another
     signature within that distance is of the same picture. Signs are dropped, so the picture cannot be rebuilt from it.
     """
+    from scipy.fft import dctn  # Here, since most answers need no signature and scipy is slow to import.
+
     grey = thumbnail.mean(axis=2, dtype=np.float32)
     # A mirror changes only signs, and a quarter turn also transposes.
     sizes = np.abs(dctn(grey - grey.mean(), norm="ortho")[:FREQUENCIES, :FREQUENCIES])
@@ -59,6 +58,9 @@ def recognise(photos: Fingerprints, among: Fingerprints) -> dict[str, str]:
 
 def first_copies(hashes: Sequence[str], signatures: np.ndarray) -> list[str]:
     """For each photo, the hash of the first that is the same picture, directly or through other copies."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     # Identical files are compared once, and match even where they are too plain to have a signature.
     row_of = {digest: row for row, digest in enumerate(hashes)}
     distinct, signatures, count = list(row_of), signatures[list(row_of.values())], len(row_of)
