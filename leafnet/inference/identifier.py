@@ -42,7 +42,7 @@ def plant_evidence(photos: Sequence[Sighting]) -> Evidence:
     """The leaves of one plant's photos. A picture that is given twice, in any form, counts once."""
     if len(photos) > 1:
         keys = first_copies([each.digest for each in photos], np.array([each.signature for each in photos]))
-        photos = [photos[row] for row in np.sort(np.unique(keys, return_index=True)[1])]
+        photos = [photos[row] for row in np.sort(np.unique(keys, return_index=True)[1]).tolist()]
     return Evidence.joined([each.scored.evidence for each in photos])
 
 

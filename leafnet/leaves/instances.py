@@ -132,5 +132,5 @@ def _instances(maps: Maps) -> np.ndarray:
         if is_leaf.sum() > 1:
             _, nearest = cv2.distanceTransformWithLabels((~is_leaf[seeds]).view(np.uint8), cv2.DIST_L2, 3)
             labels[window][inside] = count + nearest[inside]
-            count += nearest.max() + 1
+            count += int(nearest.max()) + 1
     return labels
