@@ -12,9 +12,9 @@ from leafnet.data.synthetic import draw_leaf
 
 
 def save_sheet(file, seed):
-    """Four leaves of one random kind."""
+    """Four leaves of one kind. Four seeds in a row share a kind, so every class gets the same kinds."""
     random, page = np.random.default_rng(seed), Image.new("RGB", (800, 400), (240, 240, 240))
-    family, genus = random.integers(3), random.integers(2)
+    family, genus = divmod(seed // 4 % 6, 2)
     for place in range(4):
         leaf = draw_leaf(family, genus, 0, random, 180)
         page.paste(leaf, (20 + 190 * place, 100), Image.fromarray(np.asarray(leaf)[..., 2] < 170))
@@ -30,5 +30,5 @@ def test_a_trained_network_is_calibrated_on_single_leaves_and_so_pools_a_sheet_o
     answers = model.predict("sheets/val")
     assert model.card.calibration.count == sum(each.leaves for each in answers) > 24
     assert model.card.calibration.leaf_correlation is not None
-    # The classes are arbitrary, so nothing but chance can be promised.
-    assert np.mean([each.confidence for each in answers]) == pytest.approx(0.25, abs=0.12)
+    # The classes are alike, so nothing but chance can be promised.
+    assert np.mean([each.confidence for each in answers]) == pytest.approx(0.25, abs=0.08)
