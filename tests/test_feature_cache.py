@@ -1,6 +1,9 @@
 """Features are extracted once, by the fast path, and are never stale."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +69,12 @@ def test_bf16_serves_only_a_fit_and_only_rounded_weights(monkeypatch):
     fitting, answering = Extractor(network, for_fitting=True), Extractor(network)
     assert (fitting.dtype, answering.dtype) == (torch.bfloat16, torch.float32)
     assert_close(fitting(images, traits), answering(images, traits), atol=0.05, rtol=0.05)
+
+
+def test_a_fit_does_without_bf16_where_onednn_is_kept_from_it():
+    code = "from leafnet.fewshot import fast_layers as f; f.cpu_has_bf16 = lambda: True; "
+    code += "assert not f.has_bf16(f.torch.device('cpu'))"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
 
 
 @pytest.mark.parametrize("change", ["a pixel", "the mask", "a weight", "the normalisation", "the size"])

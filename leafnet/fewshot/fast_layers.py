@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def _has_onednn(device: torch.device) -> bool:
 def _private_operators_work() -> bool:
     """torch does not promise to keep those that `FastLinear` uses, which falls back on `linear` without them."""
     try:
-        products = [kind(2 * torch.eye(2), None) for kind in (_onednn_linear, _OnednnConvolution)]
+        products = [kind(2 * torch.eye(2), None) for kind in (_onednn_linear, _onednn_convolution)]
         return all(product(torch.ones(1, 2)).tolist() == [[2, 2]] for product in products)
     except (AttributeError, RuntimeError, TypeError):
         return False
@@ -41,22 +41,21 @@ def _onednn_linear(matrix: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
     return lambda features: torch.ops.mkldnn._linear_pointwise(features, packed, bias, "none", [], "")
 
 
-class _OnednnConvolution:
+def _onednn_convolution(matrix: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """A linear layer as a 1 x 1 convolution. In float32 with AVX2, oneDNN runs that a tenth faster."""
 
-    def __init__(self, matrix: Tensor, bias: Tensor | None) -> None:
-        self.kernel, self.bias = matrix[:, :, None, None], bias
-        self.packed: tuple[Any, Tensor] = None, self.kernel
+    @lru_cache(maxsize=4)
+    def packed(shape: torch.Size, threads: int) -> Tensor:
+        """oneDNN chooses a layout by these two. Given another, it converts it at every call, which is very slow."""
+        return torch.ops.mkldnn._reorder_convolution_weight(matrix[:, :, None, None], *POINTWISE, shape)
 
-    def __call__(self, features: Tensor) -> Tensor:
+    def product(features: Tensor) -> Tensor:
         picture = features.contiguous().view(1, -1, 1, features.shape[-1]).permute(0, 3, 1, 2)
-        # The kernel's layout depends on these two, and one in another layout is converted at every call, very slowly.
-        use, (packed_for, kernel) = (picture.shape, torch.get_num_threads()), self.packed
-        if packed_for != use:
-            kernel = torch.ops.mkldnn._reorder_convolution_weight(self.kernel, *POINTWISE, picture.shape)
-            self.packed = use, kernel
-        picture = torch.ops.mkldnn._convolution_pointwise(picture, kernel, self.bias, *POINTWISE, "none", [], "")
+        kernel = packed(picture.shape, torch.get_num_threads())
+        picture = torch.ops.mkldnn._convolution_pointwise(picture, kernel, bias, *POINTWISE, "none", [], "")
         return picture.permute(0, 2, 3, 1).reshape(*features.shape[:-1], -1)
+
+    return product
 
 
 class FastLinear(nn.Module):
@@ -69,7 +68,7 @@ class FastLinear(nn.Module):
         matrix, bias = layer.weight.detach().to(dtype), None if layer.bias is None else layer.bias.detach().to(dtype)
         self.product: Callable[[Tensor], Tensor] = partial(nn.functional.linear, weight=matrix, bias=bias)
         if _has_onednn(matrix.device):
-            self.product = _OnednnConvolution(matrix, bias) if dtype == torch.float32 else _onednn_linear(matrix, bias)
+            self.product = _onednn_convolution(matrix, bias) if dtype == torch.float32 else _onednn_linear(matrix, bias)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.product(features.to(self.dtype)).to(self.output_dtype)
