@@ -1,4 +1,7 @@
-"""quick.yaml's speed on the real sets, as whole processes with an empty cache. Run it on a quiet machine."""
+"""quick.yaml's speed on the real sets, as whole processes with an empty cache. Run it on a quiet machine.
+
+On a processor that has bf16, set ONEDNN_MAX_CPU_ISA=AVX2 for the figures without it.
+"""
 
 import os
 import shutil
@@ -38,18 +41,23 @@ def predict(out, model="run"):
 
 
 def probe(options):
+    seconds = {}
     for name in options.sets:
         out = prepare(options, name, "probe")
         theirs = measure([sys.executable, Path(__file__).with_name("probe.py"), out / "train.csv", out / "test.csv"])
-        fitting, predicting, rows = fit(out), predict(out).seconds, read_csv(out / "train.csv")
+        rows = read_csv(out / "train.csv")
         write_csv(out / "corrected.csv", [rows[0] | {"label": rows[-1]["label"]}, *rows[1:]])
+        seconds[name] = theirs.seconds, fit(out), predict(out).seconds, fit(out, "corrected.csv", "refit")
+        print(name, np.round(seconds[name], 1), file=sys.stderr)
+    seconds["sum"] = np.sum(list(seconds.values()), axis=0)
+    for name, (probing, fitting, predicting, refitting) in seconds.items():
         yield {
             "set": name,
-            "probe, s": f"{theirs.seconds:.0f}",
+            "probe, s": f"{probing:.0f}",
             "fit": f"{fitting:.0f}",
             "predict": f"{predicting:.0f}",
-            "probe over both": f"{theirs.seconds / (fitting + predicting):.2f}",
-            "refit after a correction": f"{fit(out, 'corrected.csv', 'refit'):.1f}",
+            "probe over both": f"{probing / (fitting + predicting):.2f}",
+            "refit after a correction": f"{refitting:.1f}",
         }
 
 
