@@ -130,7 +130,8 @@ def _instances(maps: Maps) -> np.ndarray:
         areas[0] = 0
         is_leaf = areas > LEAST_SEED_SHARE * areas.max()
         if is_leaf.sum() > 1:
-            _, nearest = cv2.distanceTransformWithLabels((~is_leaf[seeds]).view(np.uint8), cv2.DIST_L2, 3)
+            is_between = ~is_leaf[seeds.astype(np.intp)]
+            _, nearest = cv2.distanceTransformWithLabels(is_between.view(np.uint8), cv2.DIST_L2, 3)
             labels[window][inside] = count + nearest[inside]
             count += int(nearest.max()) + 1
     return labels
