@@ -227,5 +227,5 @@ def _backgrounds(store: ImageStore) -> Tensor:
         for rows in np.array_split(whole, math.ceil(len(whole) / IMAGES_IN_MEMORY)):
             pixels = torch.from_numpy(store.read(store.starts[rows]))
             unmap_pages(store.pixels)
-            colours[rows] = doubts.border_colours(pixels.permute(0, 3, 1, 2))
+            colours[rows.tolist()] = doubts.border_colours(pixels.permute(0, 3, 1, 2))
     return colours

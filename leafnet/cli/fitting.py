@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from leafnet.cli.printing import print_results
 from leafnet.errors import LeafnetError
-from leafnet.postponed import postponed_imports
 from leafnet.runs import RunFolder
 
 # Stands in for `data.root` while the options are parsed. If it is still there afterwards, no other data was named.
@@ -62,8 +61,7 @@ def fit(arguments: list[str]) -> None:
 
 def _fit(arguments: list[str]) -> RunFolder | None:
     """The finished run, in the first process."""
-    with postponed_imports():
-        from leafnet.cli.lightning import Command
+    from leafnet.cli.lightning import Command
     from leafnet.training.fitting import fit_run
 
     folders, flags = split_paths(arguments, most=len(arguments))
@@ -126,8 +124,7 @@ def _score(name: str, split: Literal["val", "test"], arguments: list[str]) -> No
         print(SCORE_HELP.format(name=name, split=split), end="")
         return
 
-    with postponed_imports():
-        from leafnet.cli.lightning import Command
+    from leafnet.cli.lightning import Command
     from leafnet.results import describe_hardware
     from leafnet.training.scoring import score_run, stored_data_settings
 

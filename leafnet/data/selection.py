@@ -31,7 +31,7 @@ def squares_of(batch: Any, rows: np.ndarray) -> Squares:
     if not isinstance(batch, Batch) or batch.squares is None:
         return Squares(batch[0][rows], torch.zeros(len(rows), 0), np.ones(len(rows), int))
     images, traits, counts = batch.squares
-    kept = np.flatnonzero(np.repeat(np.isin(np.arange(len(counts)), rows), counts))
+    kept = np.flatnonzero(np.repeat(np.isin(np.arange(len(counts)), rows), counts)).tolist()
     return Squares(
         images[kept].to(batch.images.device), traits[kept].to(batch.images.device, torch.float32), counts[rows]
     )

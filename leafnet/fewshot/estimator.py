@@ -100,7 +100,7 @@ class PrototypeClassifier:
         sample = np.sort(scorable[: min(MOST_SEARCHED, max(MOST_SEARCHED_SCORES // len(self.classes_), 200))])
         trusted = torch.ones(len(targets), 1) if trust is None else torch.from_numpy(trust)
         worth = trusted.mean(dim=0)
-        sums, cosines, weights = self._search(features, targets, folds, sample, noise, trusted[sample] * worth)
+        sums, cosines, weights = self._search(features, targets, folds, sample, noise, trusted[sample.tolist()] * worth)
         self.head_ = self._head([reduce(add, by_fold) for by_fold in sums], weights * worth)
 
         def fold_head(fold: int) -> PrototypeHead:

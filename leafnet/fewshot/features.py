@@ -55,7 +55,7 @@ def relighting_noise(
     chosen = np.sort(np.argsort(hashes, kind="stable")[:MOST_RELIT])
     changes, extract = np.zeros((len(chosen), network.width), np.float32), _extractor(network, dataset)
     for squares, rows in _own_squares(dataset):
-        if len(own := np.flatnonzero(np.isin(rows, chosen))):
+        if own := np.flatnonzero(np.isin(rows, chosen)).tolist():
             images, traits = squares.images[own], network.traits_or_zeros(squares.images, squares.traits)[own]
             retaken = retake(images, traits, [int(hashes[row], 16) for row in rows[own]])
             relit = extract(*retaken, views=1)[:, 0].cpu().numpy()

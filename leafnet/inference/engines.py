@@ -10,7 +10,6 @@ from leafnet.decision.held_out import HeldOut
 from leafnet.errors import LeafnetError
 from leafnet.images import usable_cores
 from leafnet.leaves.traits import TRAIT_COUNT
-from leafnet.postponed import postponed_imports
 from leafnet.runs import RunFolder
 
 CARD_PROPERTY = "leafnet"
@@ -58,8 +57,7 @@ def open_engine(model: str | Path, device: str | None = None) -> Engine:
         if device not in (None, "cpu"):
             raise LeafnetError(f"An exported model runs on the CPU. For the device '{device}', give its run instead.")
         return OnnxEngine(file)
-    with postponed_imports():
-        from leafnet.inference.torch_engine import TorchEngine
+    from leafnet.inference.torch_engine import TorchEngine
 
     return TorchEngine(file, device)
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from leafnet.data.copies import first_copies, signature
 from leafnet.decision.evidence import Evidence
 from leafnet.decision.verdicts import PRECISION
 from leafnet.errors import LeafnetError, listing
@@ -41,6 +40,8 @@ class Sighting(NamedTuple):
 def plant_evidence(photos: Sequence[Sighting]) -> Evidence:
     """The leaves of one plant's photos. A picture that is given twice, in any form, counts once."""
     if len(photos) > 1:
+        from leafnet.data.copies import first_copies
+
         keys = first_copies([each.digest for each in photos], np.array([each.signature for each in photos]))
         photos = [photos[row] for row in np.sort(np.unique(keys, return_index=True)[1]).tolist()]
     return Evidence.joined([each.scored.evidence for each in photos])
@@ -224,6 +225,8 @@ class Identifier:
 
 
 def _prepare_with_fingerprint(preprocessing: Preprocessing, source: Any) -> tuple[Photo, str, np.ndarray]:
+    from leafnet.data.copies import signature  # It brings in scipy, which other answers need not wait for.
+
     photo, thumbnail, shorter_side = preprocessing.prepare_with_thumbnail(source)
     is_file = isinstance(source, str | os.PathLike)
     digest = content_hash(Path(source)) if is_file else xxhash.xxh3_64_hexdigest(photo.squares.tobytes())
