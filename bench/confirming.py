@@ -8,7 +8,7 @@ Features are extracted once, so a second run takes a few minutes.
 
 import numpy as np
 from common import parser_for, show
-from episodes import answers, percent, three_each
+from episodes import percent, some_of_each
 from recipe import Recipe
 
 SETS = ("leafsnap15", "passiflora-a", "coca16")
@@ -17,7 +17,7 @@ SETS = ("leafsnap15", "passiflora-a", "coca16")
 def old_and_new(data, seed):
     """The rows that the model learns, and those of the new season."""
     if data.index.root.name == "leafsnap15":
-        return three_each(data.labels, data.domains == "lab", seed), np.flatnonzero(data.domains == "field")
+        return some_of_each(data.labels, data.domains == "lab", seed), np.flatnonzero(data.domains == "field")
     is_old = data.index.splits == "train"
     return np.flatnonzero(is_old), np.flatnonzero(~is_old)
 
@@ -33,7 +33,7 @@ def episode(recipe, data, seed):
     """For each way of choosing, whether each new photo was named rightly while it was in the scored half."""
     random, count = np.random.default_rng(seed), len(set(data.labels))
     old, new = old_and_new(data, seed)
-    before = dict(zip(new, answers(recipe, recipe.fit(data, old), data, new), strict=True))
+    before = dict(zip(new, recipe.answers(recipe.fit(data, old), data, new), strict=True))
     first, second = halves(data, new, random)
     right = {"none": [], "at random": [], "most doubtful": []}
     for offered, scored in ((first, second), (second, first)):
@@ -42,7 +42,7 @@ def episode(recipe, data, seed):
         right["none"] += [before[row][1] for row in scored]
         for way, named in (("at random", offered[:count]), ("most doubtful", doubtful[:count])):
             model = recipe.fit(data, np.union1d(old, named))
-            right[way] += [is_right for _, is_right in answers(recipe, model, data, scored)]
+            right[way] += [is_right for _, is_right in recipe.answers(model, data, scored)]
     return right
 
 

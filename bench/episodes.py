@@ -1,10 +1,11 @@
-"""A frozen recipe on new plants and a new camera, beside a linear probe. About 15 minutes, and 3 with a warm cache.
+"""A frozen recipe on new plants and a new camera, beside a linear probe. About an hour on one core.
 
 An episode is one choice of training images. A set's first episode is its own split, and the others draw as many plants
 again. On leafsnap15 each episode takes three leaves a species from one domain, and is tested on all of the other.
 """
 
 import itertools
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -12,15 +13,13 @@ import cv2
 import numpy as np
 from common import parser_for, show
 from PIL import Image, ImageDraw
-from recipe import Photos, Recipe, pretrained
+from recipe import Installed, Photos, Recipe, pretrained
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from leafnet import Preprocessing
-from leafnet.decision.evidence import Evidence
 from leafnet.fewshot.features import extract_features
-from leafnet.inference.answers import answer
 from leafnet.leaves.finder import find_leaves
 from leafnet.tables import read_csv
 
@@ -30,17 +29,8 @@ PARTS = ("plants", "camera", "capture", "pasted", "growing", "changed")
 PROBE = "vit_small_patch14_dinov2.lvd142m"
 
 
-def answers(recipe, model, data, test, pooled=False):
-    """For each test photo, or each plant if they are `pooled`: its `Answer`, and whether that is right."""
-    evidence, groups = recipe.score(model, data, test), data.plants[test] if pooled else test
-    members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
-    found = [answer(model.card, Evidence.joined([evidence[row] for row in own])) for own in members]
-    truths = [None if data.store.is_empty[test[own]].all() else data.names[test[own[0]]] for own in members]
-    return [(each, each.label == truth) for each, truth in zip(found, truths, strict=True)]
-
-
-def run(recipe, data, train, test, pooled=False):
-    return answers(recipe, recipe.fit(data, train), data, test, pooled)
+def run(recipe, data, train, test, **options):
+    return recipe.answers(recipe.fit(data, train), data, test, **options)
 
 
 @cache
@@ -51,17 +41,15 @@ def probe_features(root):
     return extract_features(network, data.dataset(data.rows), views=1)[:, 0, -network.widths[-1] :]
 
 
-def probe_accuracy(root, labels, train, test):
-    features, model = probe_features(root), make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
-    return model.fit(features[train], labels[train]).score(features[test], labels[test])
+def probe_accuracy(data, train, test, shown=None):
+    """The `test` rows are of `shown`, or else of `data`."""
+    shown, model = shown or data, make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
+    model.fit(probe_features(data.root)[train], data.names[train])
+    return model.score(probe_features(shown.root)[test], shown.names[test])
 
 
 def plant_episodes(data, count):
-    labels, plants, given = (
-        data.index.labels,
-        data.plants,
-        data.index.splits == "train",
-    )
+    labels, plants, given = data.labels, data.plants, data.index.splits == "train"
     yield np.flatnonzero(given), np.flatnonzero(~given)
     for seed in range(1, count):
         random, train = np.random.default_rng(seed), []
@@ -92,38 +80,37 @@ def summary(episodes, probe=None):
 
 def plants(recipe, options):
     for name in options.sets:
-        root = options.data / name
-        data = recipe.photos(root)
+        data = recipe.photos(options.data / name)
         splits = list(plant_episodes(data, 1 if name == "trees103" else options.episodes))
         episodes = [run(recipe, data, *split) for split in splits]
-        probe = [probe_accuracy(root, data.index.labels, *split) for split in splits if options.probe]
+        probe = [probe_accuracy(data, *split) for split in splits if options.probe]
         yield {"set": name, **summary(episodes[:1], probe[:1])}
         if len(splits) > 1:
             yield {"set": f"{name}, {len(splits)} episodes", **summary(episodes, probe)}
-        if name in OUTLINES:
+        if name in OUTLINES and not options.installed:
             yield {"set": f"{name}, a plant's leaves pooled", **summary([run(recipe, data, *splits[0], pooled=True)])}
 
 
 def leafsnap(recipe, options):
-    root = options.data / "leafsnap15"
-    return root, recipe.photos(root), recipe.photos(root).domains
+    data = recipe.photos(options.data / "leafsnap15")
+    return data, data.domains
 
 
 def camera(recipe, options):
-    root, data, domains = leafsnap(recipe, options)
+    data, domains = leafsnap(recipe, options)
     labels = data.index.labels
     for domain in ("lab", "field"):
         splits = [
             (some_of_each(labels, domains == domain, seed), np.flatnonzero(domains != domain)) for seed in range(5)
         ]
         episodes = [run(recipe, data, *split) for split in splits]
-        probe = [probe_accuracy(root, labels, *split) for split in splits if options.probe]
+        probe = [probe_accuracy(data, *split) for split in splits if options.probe]
         yield {"leafsnap15, fitted on": domain, **summary(episodes, probe)}
 
 
 def capture(recipe, options):
     """One class is learnt from the domain of the test photos, and the other 14 from the other."""
-    _, data, domains = leafsnap(recipe, options)
+    data, domains = leafsnap(recipe, options)
     labels, taken, is_identified = data.index.labels, [], []
     for odd, domain in itertools.product(np.unique(labels), ("lab", "field")):
         train = some_of_each(labels, (domains == domain) != (labels == odd), odd)
@@ -135,7 +122,7 @@ def capture(recipe, options):
 
 def pasted(recipe, options):
     """leafsnap15's field leaves, learnt cut out, and shown cut out, in the corner of a page, and on brown card."""
-    _, source, domains = leafsnap(recipe, options)
+    source, domains = leafsnap(recipe, options)
     folders = {name: options.work / "pasted" / name for name in ("cut out", "page", "card")}
     for row in np.flatnonzero(domains == "field"):
         sheet = find_leaves(source.index.root / source.index.paths[row])
@@ -156,19 +143,19 @@ def pasted(recipe, options):
     for seed in range(3):
         model = recipe.fit(data, train := some_of_each(data.index.labels, everything >= 0, seed))
         for name, folder in folders.items():
-            episodes[name].append(answers(recipe, model, recipe.photos(folder), np.setdiff1d(everything, train)))
+            episodes[name].append(recipe.answers(model, recipe.photos(folder), np.setdiff1d(everything, train)))
     for name in folders:
         yield {"the same leaves": name, **summary(episodes[name])}
 
 
 def growing(recipe, options):
     """amazon5 with five photos a class, of picked leaves on the ground or of leaves on the plant."""
-    data = recipe.photos(root := options.data / "amazon5")
+    data = recipe.photos(options.data / "amazon5")
     for learnt, shown in (("ground", "plant"), ("plant", "ground"), ("plant", "plant")):
         drawn = [some_of_each(data.labels, data.domains == learnt, seed, 5) for seed in range(5)]
         splits = [(train, np.setdiff1d(np.flatnonzero(data.domains == shown), train)) for train in drawn]
         episodes = [run(recipe, data, *split) for split in splits]
-        probe = [probe_accuracy(root, data.labels, *split) for split in splits if options.probe]
+        probe = [probe_accuracy(data, *split) for split in splits if options.probe]
         unknown = percent([found.verdict == "unknown" for episode in episodes for found, _ in episode])
         yield {"amazon5": f"{learnt} to {shown}", **summary(episodes, probe), "unknown": unknown}
 
@@ -196,22 +183,24 @@ def changed(recipe, options):
         is_shown = np.array([bool(masks[path]) for path in data.index.paths]) | (data.domains == "field")
         copies = {}
         for change in changes:
-            folder = options.work / "changed" / name / change
+            folder = options.work.resolve() / "changed" / name / change
             for row in np.flatnonzero(is_shown):
                 if not (file := folder / data.names[row] / f"{row}.png").exists():
                     file.parent.mkdir(parents=True, exist_ok=True)
                     path = data.index.paths[row]
                     altered(Image.open(root / path), change, root / (masks[path] or "")).save(file, compress_level=1)
             copies[change] = recipe.photos(folder)
-        episodes = {change: [] for change in ("none", *changes)}
+        episodes, probe = defaultdict(list), defaultdict(list)
         for seed in range(5):
             model = recipe.fit(data, train := some_of_each(data.labels, data.domains != "field", seed))
-            episodes["none"].append(answers(recipe, model, data, np.setdiff1d(np.flatnonzero(is_shown), train)))
+            tests = {"none": (data, np.setdiff1d(np.flatnonzero(is_shown), train))}
             for change, copy in copies.items():
-                is_new = [int(Path(path).stem) not in train for path in copy.index.paths]
-                episodes[change].append(answers(recipe, model, copy, np.flatnonzero(is_new)))
+                tests[change] = copy, np.flatnonzero([int(Path(path).stem) not in train for path in copy.index.paths])
+            for change, (shown, test) in tests.items():
+                episodes[change].append(recipe.answers(model, shown, test))
+                probe[change] += [probe_accuracy(data, train, test, shown)] if options.probe else []
         for change, found in episodes.items():
-            yield {"set": name, "change": change, **summary(found)}
+            yield {"set": name, "change": change, **summary(found, probe[change])}
 
 
 def main():
@@ -221,8 +210,9 @@ def main():
     parser.add_argument("--only", nargs="+", default=PARTS, choices=PARTS)
     parser.add_argument("--episodes", type=int, default=4)
     parser.add_argument("--probe", type=int, default=1, help="0 leaves the probe out")
+    parser.add_argument("--installed", action="store_true", help="fit and test with the command, which is slower")
     options = parser.parse_args()
-    recipe = Recipe(options.recipe)
+    recipe = Installed(options.recipe, options.work) if options.installed else Recipe(options.recipe)
     for part in options.only:
         show(list(globals()[part](recipe, options)))
 

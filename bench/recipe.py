@@ -1,12 +1,17 @@
 """A frozen recipe that is fitted many times over, to parts of sets whose features are extracted once."""
 
+import subprocess
+import sys
+import tempfile
 from dataclasses import replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import yaml
+from common import fit, leafnet
 
 from leafnet import FrozenPrototypes, Preprocessing, Taxonomy
 from leafnet.card import ModelCard
@@ -16,13 +21,15 @@ from leafnet.data.cache import open_store
 from leafnet.data.loader import LeafDataset
 from leafnet.data.readers.collection import read_collection
 from leafnet.decision.calibration import Calibration
+from leafnet.decision.evidence import Evidence
 from leafnet.decision.held_out import HeldOut
 from leafnet.fewshot.features import extract_features
 from leafnet.fewshot.fit import fit_frozen
+from leafnet.inference.answers import answer
 from leafnet.inference.engines import Outputs
 from leafnet.inference.scores import score_photos
 from leafnet.recipes import find_config
-from leafnet.tables import read_csv
+from leafnet.tables import read_csv, write_csv
 
 
 class Photos:
@@ -31,12 +38,17 @@ class Photos:
     def __init__(self, root, preprocessing, rows=None):
         index = read_collection(root, group_by="photo" if root.name == "grapevine60" else None)
         self.index = index if rows is None else index.subset(rows(index.labels))
-        self.store = open_store(root, self.index.paths, preprocessing)
-        if np.mean([finding.leaves > 0 for finding in self.store.findings]) < 0.5:
-            self.store = open_store(root, self.index.paths, replace(preprocessing, find_leaves=False))
+        self.root, self.preprocessing = root, preprocessing
         self.labels, self.rows = self.index.labels, np.arange(len(self.index))
         self.names = np.array(self.index.taxonomy.classes)[self.labels]
         self.plants = np.array([group or f"image {row}" for row, group in enumerate(self.index.groups)])
+
+    @cached_property
+    def store(self):
+        store = open_store(self.root, self.index.paths, self.preprocessing)
+        if np.mean([finding.leaves > 0 for finding in store.findings]) < 0.5:
+            return open_store(self.root, self.index.paths, replace(self.preprocessing, find_leaves=False))
+        return store
 
     @cached_property
     def domains(self):
@@ -89,6 +101,54 @@ class Recipe:
         outputs = Outputs(**{name: values.numpy() for name, values in scores.items()})
         scored = score_photos(model.card, outputs, dataset.traits, [photos.store.findings[row] for row in rows])
         return [photo.evidence for photo in scored]
+
+    def answers(self, model, photos, rows, pooled=False):
+        """For each photo, or each plant if they are `pooled`: its `Answer`, and whether that is right."""
+        evidence, groups = self.score(model, photos, rows), photos.plants[rows] if pooled else rows
+        members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
+        found = [answer(model.card, Evidence.joined([evidence[row] for row in own])) for own in members]
+        return [(each, each.label == photos.names[rows[own[0]]]) for each, own in zip(found, members, strict=True)]
+
+
+class Row(NamedTuple):
+    label: str
+    verdict: str
+
+
+class Installed:
+    """`Recipe`'s `fit` and `answers` through `leafnet fit` and `leafnet test`, a new process each. A model is a run."""
+
+    def __init__(self, name, work):
+        self.name, self.work = name, work.resolve()
+
+    @cache  # noqa: B019
+    def photos(self, root):
+        return Photos(root, None)
+
+    def fit(self, photos, rows):
+        """All the other photos are the test split."""
+        table, groups = self.work / "tables" / photos.root.name / "labels.csv", photos.index.groups
+        listed = [
+            {"path": photos.root / path, "label": name, "split": "test", "group": f"image {row}"}
+            for row, (path, name) in enumerate(zip(photos.index.paths, photos.names, strict=True))
+        ]
+        for row in rows:
+            listed[row] |= {"split": "train", "group": groups[row] or f"image {row}"}
+        table.parent.mkdir(parents=True, exist_ok=True)
+        write_csv(table, listed)
+        run = Path(tempfile.mkdtemp(dir=table.parent)) / "run"
+        fit(run, "--config", self.name, "--data.root", table)
+        return photos, run
+
+    def answers(self, model, photos, rows):
+        learnt, output = model
+        if photos is not learnt:
+            run, output = output, Path(tempfile.mkdtemp(dir=output.parent)) / "scored"
+            command = leafnet("test", run, "--data.root", photos.root, "--output", output)
+            subprocess.run(command, check=True, stdout=sys.stderr)
+        found = {photos.root / row["path"]: row for row in read_csv(output / "predictions.csv")}
+        shown = [found[photos.root / photos.index.paths[row]] for row in rows]
+        return [(Row(row["label"], row["verdict"]), row["label"] == row["truth"]) for row in shown]
 
 
 def pretrained(spec):

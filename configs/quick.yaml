@@ -4,8 +4,10 @@ model:
   frozen:
     extra_backbones: [vit_small_patch14_dinov2.lvd142m@168]
     leaf_pooling: true
-    views: 1
-    relighting: 0.1
+    views: 2
+    answer_views: 1
+    view_budget: 1000
+    relighting: 0.05
     bf16: true
 data:
   init_args:

@@ -48,7 +48,7 @@ class Preprocessing:
         framing: `stretch` the picture to a square, `crop` its central square, or `pad` it with its border's colour.
         crop_share: The share of that square's side that is kept. The rest is a margin for rotation.
         find_leaves: Cut out each leaf that is found. `framing` then serves only the photos with none.
-        blades: Leave out each leaf's stalk, and keep its surroundings on the plant. Formats 3 and 4 did neither.
+        blades: Shorten each leaf's stalk, and keep its surroundings on the plant. Formats 3 and 4 did neither.
 
     >>> Preprocessing(224, framing="pad").load(np.zeros((480, 640, 3), np.uint8)).shape
     (224, 224, 3)

@@ -43,7 +43,7 @@ def settings(arguments):
 @pytest.mark.parametrize("recipe", [name for name in shipped() if name != "wandb.yaml"])
 def test_a_recipe_fits_tests_and_reloads(recipe, data, leaves):
     root = data if recipe in BENCHMARK_RECIPES else leaves
-    tiny = TINY_FROZEN if recipe == "quick.yaml" else TINY
+    tiny = TINY_FROZEN if recipe in ("quick.yaml", "best.yaml") else TINY
     run("fit --config", recipe, tiny, "--trainer.max_epochs 1 --run_dir run --data.root", root)
     run("test run --output again")
     results = json.loads(Path("run/results.json").read_text())

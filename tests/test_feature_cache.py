@@ -108,7 +108,7 @@ def test_a_refit_sends_only_new_images_through_the_backbone(leaves, extracted):
     sample_leaves(1)[0].save("own/renamed/new.png")
     extracted.clear()
     run(QUICK, "--data.root own --run_dir second")
-    assert sum(extracted) == 1
+    assert sum(extracted) == 2
     run(QUICK, "--data.root own --run_dir uncached --data.cache_gb 0")
     assert_close(state_of(Path("second")), state_of(Path("uncached")))
 
@@ -119,7 +119,7 @@ def test_a_fit_takes_up_what_inspect_extracted_and_predict_leaves_nothing(leaves
     extracted.clear()
     options = "--model.weights weights.pth --data.image_size 224 --trainer.limit_test_batches 0"
     run(QUICK, options, "--run_dir run --data.root", leaves)
-    assert not extracted
+    assert sum(extracted) == 54  # The second view of each.
     stored = FeatureCache(1).file.read_bytes()
     Identifier("run").predict(sample_leaves(2))
     assert FeatureCache(1).file.read_bytes() == stored

@@ -100,7 +100,7 @@ def test_features_are_the_same_without_torchs_private_operators(monkeypatch):
 
 def test_relighting_moves_the_whitening_but_no_class_mean(leaves):
     run(QUICK, leaves, "--model.frozen.views 1 --model.frozen.relighting 0.05")
-    run(QUICK, leaves, "--model.frozen.views 1 --run_dir plain")
+    run(QUICK, leaves, "--model.frozen.views 1 --model.frozen.relighting 0 --run_dir plain")
     lit, plain = state_of(Path("run")), state_of(Path("plain"))
     assert torch.equal(lit["network.class_means"], plain["network.class_means"])
     assert not torch.allclose(lit["network.whitenings.0.matrix"], plain["network.whitenings.0.matrix"])

@@ -50,7 +50,7 @@ def default_algorithms():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("recipe", ["quick", "pel", "taxonomic"])
+@pytest.mark.parametrize("recipe", ["quick", "best", "pel", "taxonomic"])
 def test_a_shipped_recipe_runs_and_its_model_answers_alike_on_the_cpu(leaves, recipe):
     run(f"fit --config {recipe} {RANDOM} --trainer.max_epochs 2 --data.val_share 0.4 --run_dir run --data.root", leaves)
     assert results("run")["hardware"]["device"].startswith("cuda (") and results("run")["test"]["count"] == 54

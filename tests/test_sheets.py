@@ -147,17 +147,36 @@ def test_a_model_of_picked_leaves_judges_one_on_the_plant_by_its_steady_blocks_a
     assert card.calibration.distance_limit and Identifier(model).predict([on_plant()[0]])[0].verdict != "unknown"
 
 
-def test_a_stalk_changes_neither_the_square_nor_which_way_is_up():
+def test_a_stalk_changes_neither_the_outline_nor_which_way_is_up_and_its_length_changes_nothing():
     page = Image.new("RGB", (500, 700), "white")
     ImageDraw.Draw(page).polygon([(250, 40), (350, 250), (320, 340), (180, 340), (150, 250)], (60, 120, 50))
-    stalked = page.copy()
-    ImageDraw.Draw(stalked).line([(250, 330), (250, 640)], (60, 120, 50), 9)
+    short, long = page.copy(), page.copy()
+    ImageDraw.Draw(short).line([(250, 330), (250, 440)], (60, 120, 50), 9)
+    ImageDraw.Draw(long).line([(250, 330), (250, 640)], (60, 120, 50), 9)
 
-    def difference(**options):
-        first, second = map(Preprocessing(96, find_leaves=True, **options).load, (page, stalked))
+    def difference(*pictures, **options):
+        first, second = map(Preprocessing(96, find_leaves=True, **options).load, pictures)
         return np.abs(first.astype(int) - second).mean()
 
-    assert difference() < 4 and difference(blades=False) > 20
+    assert difference(short, long) < 1 and difference(short, long, blades=False) > 20
+    bare, stalked = map(Preprocessing(96, find_leaves=True).prepare, (page, long))
+    assert np.abs(bare.traits - stalked.traits)[0, OUTLINE].mean() < 0.15
+    for photo in (bare, stalked):
+        widths = (photo.squares[0, ..., 2] < 128).sum(axis=1)
+        assert widths.argmax() > 48 and widths[90] < (8 if photo is stalked else 96)
+
+
+@pytest.mark.parametrize(
+    ("leaf", "ground", "is_sure"),
+    [((95, 95, 95), (150, 150, 150), False), ((95, 95, 95), (245, 245, 245), True), ((60, 120, 50), (150,) * 3, True)],
+)
+def test_the_outline_of_a_grey_leaf_on_a_grey_ground_does_not_count(model, leaf, ground, is_sure):
+    page = Image.new("RGB", (500, 500), ground)
+    ImageDraw.Draw(page).polygon([(250, 80), (350, 290), (320, 380), (180, 380), (150, 290)], leaf)
+    network, card, _ = load_model(model / "checkpoints/last.ckpt")
+    traits = torch.tensor(card.preprocessing.prepare(page).traits)
+    assert traits[0, IS_LEAF] == CUT_OUT
+    assert network.trust(traits)[0].tolist() == [is_sure or steady for steady in network.steady]
 
 
 def test_named_sittings_are_held_out_whole(sheets):

@@ -20,7 +20,7 @@ it may also be a table or an archive. Several DIRs, such as seasons, are joined.
 
   --run_dir RUN           where to save the model (default: a new one in runs/)
   --config RECIPE         how to fit: quick.yaml (the default with DIR),
-                          or any that `leafnet recipes` lists
+                          best.yaml, or any that `leafnet recipes` lists
   --data.levels A,B       the nested folders or columns, such as genus,species
   --data.group_by NAME    the column or folder level that names the plant
   --data.sitting_by NAME  the column that names the day or camera

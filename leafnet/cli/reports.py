@@ -40,7 +40,7 @@ def synonyms(arguments: list[str]) -> None:
         description="List the pairs of classes that their leaves do not tell apart, and the training plants that do "
         "not fit their own class. `leafnet report` shows both with pictures.",
     )
-    parser.add_argument("run", help="a run of quick.yaml, or a model from `leafnet enroll`")
+    parser.add_argument("run", help="a run of quick.yaml or best.yaml, or a model from `leafnet enroll`")
     parser.add_argument("--output", type=Path, help="a .csv, .xlsx or .json file for the pairs")
     parser.add_argument("--off_types", type=Path, help="a .csv, .xlsx or .json file for the plants")
     options = parser.parse_args(arguments)

@@ -28,7 +28,7 @@ from leafnet.leaves.finder import FINDER_VERSION
 from leafnet.preprocessing import Finding, Preprocessing
 from leafnet.progress import progress
 
-DECODER_VERSION = 8
+DECODER_VERSION = 9
 MOST_LISTED = 50
 FEATURE_SHARE = 0.05  # Of the limit. A feature is a tenth the size of its square.
 

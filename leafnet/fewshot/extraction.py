@@ -18,7 +18,7 @@ from leafnet.fewshot.pooling import coverage_of
 from leafnet.images import in_parallel
 from leafnet.nn.devices import exact_float32
 
-POOLING_VERSION = 3  # Part of cache keys: raise it whenever a feature, or the form of a cached row, changes.
+POOLING_VERSION = 4  # Part of cache keys: raise it whenever a feature, or the form of a cached row, changes.
 GPU_BATCH, CPU_BATCH = 128, 1  # Alone, an image gives the same bits whichever others are in the cache.
 
 

@@ -17,12 +17,12 @@ from leafnet.fewshot.network import PrototypeNetwork
 from leafnet.fewshot.pooling import coverage_of
 from leafnet.files import cache_folder, unmap_pages
 from leafnet.leaves.square import GROUND
-from leafnet.leaves.traits import COVERAGE, IN_PLACE, IS_LEAF, WHOLE
+from leafnet.leaves.traits import IN_PLACE, IS_LEAF, WHOLE
 from leafnet.nn.augment import relight
 from leafnet.progress import progress
 
 BATCH_SIZE = 64
-MOST_RELIT = 64
+MOST_RELIT = 32
 LUMA = (0.299, 0.587, 0.114)
 MOST_BYTES_IN_MEMORY = 500_000_000
 
@@ -58,25 +58,22 @@ def relighting_noise(
         if own := np.flatnonzero(np.isin(rows, chosen)).tolist():
             images, traits = squares.images[own], network.traits_or_zeros(squares.images, squares.traits)[own]
             retaken = retake(images, traits, [int(hashes[row], 16) for row in rows[own]])
-            relit = extract(*retaken, views=1)[:, 0].cpu().numpy()
+            relit = extract(retaken, traits, views=1)[:, 0].cpu().numpy()
             changes[chosen.searchsorted(rows[own])] = relit - features[rows[own], 0]
     sum_across_processes(torch.from_numpy(changes))
     return chosen, changes * (weight * len(hashes) / len(chosen)) ** 0.5
 
 
-def retake(images: Tensor, traits: Tensor, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """uint8 `[batch, 3, size, size]` squares and their traits, changed in ways that say nothing of the plant.
+def retake(images: Tensor, traits: Tensor, seeds: Sequence[int]) -> Tensor:
+    """uint8 `[batch, 3, size, size]` squares, changed in ways that say nothing of the plant.
 
-    A whole photo is relit. A leaf is turned round, since its base may be taken for its tip. If it was cut out it also
-    loses its colour, and on the plant its surroundings.
+    A whole photo is relit. A leaf that was cut out loses its colour, and one on the plant its surroundings.
     """
     kinds = traits[:, IS_LEAF, None, None]
     grey = (images * images.new_tensor(LUMA, dtype=torch.float32)[:, None, None]).sum(dim=1, keepdim=True)
     alone = GROUND + interpolate(coverage_of(traits), images.shape[2:], mode="bilinear") * (images.float() - GROUND)
-    leaves = torch.where(kinds == IN_PLACE, alone, grey).round().byte().flip(2, 3)
-    turned = traits.clone()
-    turned[:, COVERAGE] = traits[:, COVERAGE].flip(1)
-    return torch.where(kinds == WHOLE, relight(images, seeds), leaves), turned
+    leaves = torch.where(kinds == IN_PLACE, alone, grey).round().byte()
+    return torch.where(kinds == WHOLE, relight(images, seeds), leaves) if (kinds == WHOLE).any() else leaves
 
 
 def _extractor(network: PrototypeNetwork, dataset: LeafDataset) -> Extractor:

@@ -36,7 +36,7 @@ class FrozenPrototypes:
         view_budget: Halve the views, down to 1, while training images times views come to more than this.
         relighting: How much a change of light counts as variation within a class, which the whitening then plays down.
             Photos of one sitting lack it. A sample of the training images is relit to measure it. A leaf that was found
-            is instead turned round, and shown in grey or, on the plant, without its surroundings.
+            is instead shown in grey or, on the plant, without its surroundings.
         answer_views: How many views an answer averages, in place of cross-validation's choice. 1 is the quickest.
         leaf_pooling: Pool over the leaf's blade and margin, and describe its outline too. It needs `find_leaves` in
             the data to tell where the leaf is.

@@ -10,8 +10,11 @@ from torch.nn.functional import interpolate, pad
 
 from leafnet.fewshot.head import PrototypeHead
 from leafnet.fewshot.pooling import KIND_BLOCKS, Block, coverage_of, pool_blade, pool_leaf, pool_whole
-from leafnet.leaves.traits import CUT_OUT, IS_LEAF, OUTLINE, OUTLINE_PARTS, TRAIT_COUNT
+from leafnet.leaves.traits import CUT_OUT, GROUND_COLOUR, IS_LEAF, LEAF_COLOUR, OUTLINE, OUTLINE_PARTS, TRAIT_COUNT
 from leafnet.nn.backbones import Backbone
+
+# In CIELAB. Without colour, an edge is traced by lightness alone, and is ragged where that differs little.
+LEAST_CHROMA, LEAST_GREY_CONTRAST = 2.0, 35.0
 
 
 def view_of(images: Tensor, view: int) -> Tensor:
@@ -34,7 +37,7 @@ class PrototypeNetwork(PrototypeHead):
         widths: The blocks' widths. By default they are measured.
         class_tokens: Take a transformer's class token at four depths, instead of its patches and last class token.
         leaf_pooling: Pool over the blade and the margin, and add three blocks that describe the outline.
-        steady: For each block, whether it counts for a square that is not a cut-out leaf. It comes with `widths`.
+        steady: For each block, whether it counts for a square with no sure edge. It comes with `widths`.
         blades: With `leaf_pooling`, use `pool_blade`. Formats 3 and 4 had `pool_leaf`, and their steady blocks were
             those to lean on in another set-up.
     """
@@ -99,12 +102,12 @@ class PrototypeNetwork(PrototypeHead):
         return torch.cat([block.features for block in self._pool(maps, coverage, place)], dim=1)
 
     def trust(self, traits: Tensor) -> Tensor:
-        """`[batch, blocks]`: every block counts for a leaf that was cut out, and only the steady ones for any other."""
+        """`[batch, blocks]`: every block counts for a leaf with a sure edge, and only the steady ones for any other."""
         if not (self.steady and self.blades):
             return traits.new_ones(traits.shape[0], len(self.widths))
         steady = torch.tensor(self.steady, device=traits.device)
         # A model with no weight on the outline learnt from no cut-out leaf, so its weights suit such squares already.
-        return (steady | (traits[:, IS_LEAF] == CUT_OUT) | (self.block_weights[-1] == 0)).float()
+        return (steady | _has_sure_edge(traits) | (self.block_weights[-1] == 0)).float()
 
     def score_squares(self, features: Tensor, traits: Tensor) -> dict[str, Tensor]:
         """`score` for the `[batch, views, width]` features of squares with these traits."""
@@ -154,6 +157,14 @@ class PrototypeNetwork(PrototypeHead):
         for own, fitted in zip(self.whitenings, head.whitenings, strict=False):
             own.load_state_dict(fitted.state_dict())
         self.set_classes(pad(head.class_means, (0, self.width - head.width)), head.class_counts)
+
+
+def _has_sure_edge(traits: Tensor) -> Tensor:
+    """`[batch, 1]` marks of the leaves that were cut out, from a photo in colour or from a ground of another grey."""
+    leaf, ground = traits[:, LEAF_COLOUR], traits[:, GROUND_COLOUR]
+    has_colour = (leaf[:, 1:].abs() + ground[:, 1:].abs()).amax(dim=1, keepdim=True) > LEAST_CHROMA
+    stands_out = (leaf[:, :1] - ground[:, :1]).abs() > LEAST_GREY_CONTRAST
+    return (traits[:, IS_LEAF] == CUT_OUT) & (has_colour | stands_out)
 
 
 def _stages(images: Tensor, backbone: Any, class_tokens: bool) -> list[Tensor]:

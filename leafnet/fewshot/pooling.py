@@ -57,14 +57,15 @@ def pool_leaf(stages: list[Tensor], coverage: Tensor) -> list[Block]:
 
 
 def pool_blade(stages: list[Tensor], coverage: Tensor, is_first: bool) -> list[Block]:
-    """For the first backbone, `pool_leaf` and the last map's plain mean, which needs no outline at all.
+    """For the first backbone, `pool_leaf` and the last map's plain mean and peak, which need no outline at all.
 
-    A further backbone is a second opinion: its last map's mean over the blade, and any tokens.
+    A further backbone is a second opinion: any tokens, and its last map's mean over the blade and its peak.
     """
-    last = _maps(stages)[-1:]
-    if is_first:
-        return pool_leaf(stages, coverage) + [Block(stage.mean(dim=(2, 3)), True) for stage in last]
-    return [Block(_weighted_mean(stage, coverage), True) for stage in last] + pool_whole(_tokens(stages))
+    blocks = pool_leaf(stages, coverage) if is_first else pool_whole(_tokens(stages))
+    for last in _maps(stages)[-1:]:
+        mean = last.mean(dim=(2, 3)) if is_first else _weighted_mean(last, coverage)
+        blocks += [Block(mean, steady=True), Block(last.amax(dim=(2, 3)), steady=False)]
+    return blocks
 
 
 def _maps(stages: list[Tensor]) -> list[Tensor]:

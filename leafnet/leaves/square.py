@@ -12,6 +12,7 @@ FILL_SHARE, FILL_SHARE_IN_PLACE = 0.94, 0.85
 LEAST_WINDOW = 0.5  # A square on the plant shows at least this share of the picture's shorter side.
 GROUND, NEARLY_WHITE = 235, 225
 STANDARD_BRIGHTNESS = 0.35
+STUB = 0.12  # The most stalk that is kept, as a share of the blade's length.
 
 
 class Cut(NamedTuple):
@@ -39,16 +40,25 @@ class Cut(NamedTuple):
 
 
 def cut_blade(sheet: Sheet, leaf: Leaf, side: int, margin: int = 0) -> Cut:
-    """A leaf's square without its stalk, of which each collector leaves another length.
+    """A leaf's square with only a stub of its stalk. Its blade alone is measured, and decides which way is up.
 
+    Each collector leaves another length of stalk, but the way that it joins the blade tells close relatives apart.
     On the plant its surroundings are kept. An outline is unsure there, and to cut along it would invent a margin.
     """
-    return cut_square(sheet, Leaf(leaf.blade.outline), side, margin, sheet.is_plant and not sheet.is_plain)
+    blade = leaf.blade
+    base = (blade.outline[0] + blade.outline[-1]) / 2
+    is_near_base = np.linalg.norm(leaf.outline - base, axis=1) < STUB * blade.length
+    shown = Leaf(leaf.outline[np.isin(as_points(leaf.outline), as_points(blade.outline)) | is_near_base])
+    return _cut(sheet, shown, normalised(blade.outline), side, margin, sheet.is_plant and not sheet.is_plain)
 
 
-def cut_square(sheet: Sheet, leaf: Leaf, side: int, margin: int = 0, in_place: bool = False) -> Cut:
-    """The leaf fills the central `side` pixels, tip up, and is read from as fine a decoding as that needs."""
-    points = normalised(leaf.outline)
+def cut_square(sheet: Sheet, leaf: Leaf, side: int, margin: int = 0) -> Cut:
+    """A leaf's square as formats 3 and 4 had it: alone, and with its whole stalk."""
+    return _cut(sheet, leaf, normalised(leaf.outline), side, margin, in_place=False)
+
+
+def _cut(sheet: Sheet, leaf: Leaf, points: np.ndarray, side: int, margin: int, in_place: bool) -> Cut:
+    """The leaf fills the central `side` pixels, with the tip of `points` up. It is decoded as finely as that needs."""
     angle = midrib_angle(points)
     turn = np.exp(-1j * (angle + np.pi / 2))
     turned, whole = as_points(leaf.outline) * turn, side + 2 * margin
