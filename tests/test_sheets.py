@@ -13,8 +13,12 @@ from sheets import on_plant
 from leafnet import Identifier, LeafDataModule, Preprocessing, enroll
 from leafnet.checkpoint import load_model
 from leafnet.data.synthetic import draw_leaf
+from leafnet.decision.verdicts import decide
+from leafnet.inference.engines import Outputs
+from leafnet.inference.scores import score_photos
 from leafnet.leaves.square import GROUND
 from leafnet.leaves.traits import CUT_OUT, IN_PLACE, IS_LEAF, OUTLINE
+from leafnet.preprocessing import Finding
 from leafnet.tables import read_csv, write_csv
 
 QUICK = f"fit --config quick.yaml {TINY_ALONE} --data.image_size 64"
@@ -145,6 +149,17 @@ def test_a_model_of_picked_leaves_judges_one_on_the_plant_by_its_steady_blocks_a
     traits[:, IS_LEAF] = ragged[:, IS_LEAF] = CUT_OUT
     assert not torch.allclose(network(images, traits)[0], network(images, ragged)[0])
     assert card.calibration.distance_limit and Identifier(model).predict([on_plant()[0]])[0].verdict != "unknown"
+
+
+@pytest.mark.parametrize(("kind", "is_foreign"), [(IN_PLACE, False), (CUT_OUT, True)])
+def test_a_far_leaf_in_the_usual_set_up_is_foreign_unless_it_kept_its_surroundings(model, kind, is_foreign):
+    card = Identifier(model).card
+    card.setup.samples[0][0] = kind
+    traits, logits = np.array(card.setup.samples[:1], np.float32), np.eye(1, len(NAMES))
+    assert not card.setup.unlike(traits).any()
+    outputs = Outputs(9 * logits, logits, logits, np.array([card.calibration.distance_limit + 1]))
+    (photo,) = score_photos(card, outputs, traits, [Finding(1)])
+    assert (decide(card.calibration, photo.evidence).verdict == "unknown") == is_foreign
 
 
 def test_a_stalk_changes_neither_the_outline_nor_which_way_is_up_and_its_length_changes_nothing():

@@ -58,11 +58,12 @@ def score_photos(
         logits = (1 - shift[:, None]) * logits + shift[:, None] * outputs.steady_logits
     leaves = Evidence.of(logits, outputs.similarity, outputs.distance)._replace(shift=shift)
     if card.setup:
-        # Other surroundings alone put a known leaf as far away as a flower is, so its distance tells nothing.
-        is_new = card.setup.lacks_kind(traits) | ((traits[:, IS_LEAF.start] == IN_PLACE) & (shift > 0))
+        # Other surroundings alone put a known leaf as far away as a flower is, so distance tells only of them.
+        limit = np.inf if card.calibration.distance_limit is None else card.calibration.distance_limit
+        is_elsewhere = (traits[:, IS_LEAF.start] == IN_PLACE) & ((shift > 0) | (leaves.distance > limit))
+        is_new = is_elsewhere | card.setup.lacks_kind(traits)
         leaves.shift[is_new] = 1
-        if (limit := card.calibration.distance_limit) is not None:
-            leaves.distance[is_new] = np.minimum(leaves.distance[is_new], limit - 1e-3)
+        leaves.distance[is_new] = np.minimum(leaves.distance[is_new], limit - 1e-3)
     photos, start = [], 0
     for finding in findings:
         rows = slice(start, start := start + max(finding.leaves, 1))
