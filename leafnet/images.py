@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -43,8 +43,6 @@ STRIP_PIXELS = 4_000_000
 Framing = Literal["stretch", "crop", "pad"]
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class UnreadableImage(LeafnetError):
@@ -399,7 +397,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_parallel(
+def in_parallel[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None, ahead: int = 32
 ) -> Iterator[Result]:
     """Map in order, a bounded distance ahead of the reader, so that memory stays flat.

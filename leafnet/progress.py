@@ -3,14 +3,13 @@
 import os
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
 
 from tqdm import tqdm
 
-Item = TypeVar("Item")
 
-
-def progress(items: Iterable[Item], description: str, total: int | None = None, unit: str = "image") -> Iterable[Item]:
+def progress[Item](
+    items: Iterable[Item], description: str, total: int | None = None, unit: str = "image"
+) -> Iterable[Item]:
     """Show a bar with the time left once work has lasted two seconds; a log file gets a line every 30."""
     return tqdm(
         items,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -110,9 +110,6 @@ class Setting:
         return found if len(found) == len(self.runs) else []
 
 
-T = TypeVar("T", ScoredRun, Setting)
-
-
 def find_runs(paths: Iterable[str | Path]) -> list[RunFolder]:
     """Each path is a run, or a folder with runs at any depth."""
     found = []
@@ -134,7 +131,7 @@ def settings_of(runs: Iterable[ScoredRun]) -> list[Setting]:
     return [Setting(group) for group in _grouped(runs)]
 
 
-def _grouped(items: Iterable[T], ignored: Sequence[str] = ()) -> list[list[T]]:
+def _grouped[T: (ScoredRun, Setting)](items: Iterable[T], ignored: Sequence[str] = ()) -> list[list[T]]:
     """Those on one data set whose options are equal, but for the `ignored` ones and their arguments."""
     below = tuple(f"{name}." for name in ignored)
     groups: list[list[T]] = []
