@@ -1,11 +1,10 @@
 """A frozen recipe that is fitted many times over, to parts of sets whose features are extracted once."""
 
+import shutil
 import subprocess
 import sys
-import tempfile
 from dataclasses import replace
 from functools import cache, cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -126,7 +125,7 @@ class Installed:
         return Photos(root, None)
 
     def fit(self, photos, rows):
-        """All the other photos are the test split."""
+        """All the other photos are the test split. The run replaces this set's last."""
         table, groups = self.work / "tables" / photos.root.name / "labels.csv", photos.index.groups
         listed = [
             {"path": photos.root / path, "label": name, "split": "test", "group": f"image {row}"}
@@ -136,14 +135,15 @@ class Installed:
             listed[row] |= {"split": "train", "group": groups[row] or f"image {row}"}
         table.parent.mkdir(parents=True, exist_ok=True)
         write_csv(table, listed)
-        run = Path(tempfile.mkdtemp(dir=table.parent)) / "run"
+        shutil.rmtree(run := table.parent / "run", ignore_errors=True)
         fit(run, "--config", self.name, "--data.root", table)
         return photos, run
 
     def answers(self, model, photos, rows):
         learnt, output = model
         if photos is not learnt:
-            run, output = output, Path(tempfile.mkdtemp(dir=output.parent)) / "scored"
+            run, output = output, output.with_name("scored")
+            shutil.rmtree(output, ignore_errors=True)
             command = leafnet("test", run, "--data.root", photos.root, "--output", output)
             subprocess.run(command, check=True, stdout=sys.stderr)
         found = {photos.root / row["path"]: row for row in read_csv(output / "predictions.csv")}
