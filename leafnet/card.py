@@ -58,7 +58,7 @@ class ModelCard:
         held_out = self.held_out_hashes | dict(held_out)
         self.held_out_hashes = {digest: text for digest, text in held_out.items() if digest not in self.trained_labels}
 
-    def without_images(self) -> "ModelCard":
+    def without_images(self) -> ModelCard:
         """The card with no record of single images, for a model that is handed to others."""
         return replace(self, trained_hashes={}, trained_labels={}, held_out_hashes={})
 
@@ -75,7 +75,7 @@ class ModelCard:
         )
 
     @classmethod
-    def from_json(cls, text: str | bytes, source: object = "The model") -> "ModelCard":
+    def from_json(cls, text: str | bytes, source: object = "The model") -> ModelCard:
         fields = json.loads(text)
         migrate_card(fields, source)
         del fields["format"]

@@ -188,7 +188,7 @@ class _Decoded(NamedTuple):
     size: tuple[int, int]
 
     @classmethod
-    def whole(cls, image: Image.Image) -> "_Decoded":
+    def whole(cls, image: Image.Image) -> _Decoded:
         return cls(image, (0, 0, *image.size), image.size)
 
     def thumbnail(self) -> np.ndarray:

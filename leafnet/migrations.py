@@ -118,7 +118,7 @@ def _read_run_folder(card: dict[str, Any], settings: dict[str, Any], file: Path,
         split = read_csv(run / "split.csv")
         training = [row for row in split if row["split"] == "train"]
         hashes = {row["path"]: row["hash"] for row in training}
-    except (LeafnetError, KeyError):
+    except LeafnetError, KeyError:
         return None  # A spreadsheet may have saved the table. The model itself is whole without it.
     if found < 3 and set(hashes.values()) == card["trained_labels"].keys():
         for row in training:
@@ -143,7 +143,7 @@ def _earlier_held_out(file: Path, hashes: dict[str, str], calibration: dict[str,
             evidence = Evidence.of(arrays["logits"], arrays["similarity"])
             digests = np.array([hashes[as_written(path)] for path in arrays["paths"].tolist()])
             held_out = HeldOut(evidence, arrays["labels"], arrays["paths"], digests, arrays["groups"])
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+    except ValueError, KeyError, EOFError, zipfile.BadZipFile:
         return None  # The model itself is whole without them.
     # The card's temperature was sharpened for the final model. The folds' scores are scaled to give their own.
     scale = calibration.get("temperature", 1.0) / Calibration.fit(held_out).temperature

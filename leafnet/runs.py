@@ -27,7 +27,7 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def fresh(cls, name: str, config: dict[str, Any] | None = None) -> "RunFolder":
+    def fresh(cls, name: str, config: dict[str, Any] | None = None) -> RunFolder:
         """A new folder in runs/. Within one SLURM job a config always gets the same, so that a requeue resumes it."""
         if config and (job := os.environ.get("SLURM_JOB_ID")):
             digest = zlib.crc32(json.dumps(config, sort_keys=True).encode())
@@ -35,7 +35,7 @@ class RunFolder:
         return cls(Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{secrets.token_hex(2)}"))
 
     @classmethod
-    def existing(cls, path: str | Path) -> "RunFolder":
+    def existing(cls, path: str | Path) -> RunFolder:
         run = cls(Path(path))
         if not run.is_run():
             raise LeafnetError(f"{path} is not a run folder. Give the folder that `leafnet fit` printed.")

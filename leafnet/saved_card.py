@@ -19,6 +19,6 @@ def saved_card(file: Path) -> ModelCard | None:
                 with archive.open(name) as member:
                     if member.read(len(CARD_START)) == CARD_START:
                         return ModelCard.from_json(CARD_START + member.read(), file)
-    except (OSError, zipfile.BadZipFile, ValueError):
+    except OSError, zipfile.BadZipFile, ValueError:
         pass
     return None

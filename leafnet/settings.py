@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import shlex
 import sys
+from annotationlib import Format
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
@@ -50,25 +51,30 @@ def to_plain(value: Any) -> Any:
     if inspect.isroutine(value):
         return UNKNOWN
     # Most classes keep each argument in an attribute of its name. An optimiser keeps them in `defaults`.
-    names = inspect.signature(type(value).__init__).parameters
+    names = _init_parameters(type(value))
     # A property is not read, since it may do anything: a logger's `experiment` opens a W&B run.
     plain_names = [name for name in names if not isinstance(getattr(type(value), name, None), property)]
     attributes = {name: getattr(value, name) for name in plain_names if hasattr(value, name)}
     return describe(type(value), value.defaults if isinstance(value, torch.optim.Optimizer) else attributes)
 
 
+def _init_parameters(cls: Any) -> Mapping[str, inspect.Parameter]:
+    # A user's annotation may name a type that is imported only for the type checker.
+    return inspect.signature(cls.__init__, annotation_format=Format.FORWARDREF).parameters
+
+
 def _describe_factory(factory: partial[Any]) -> Any:
     *_, made = factory.func, *factory.args  # jsonargparse passes the class to a function of its own.
     if not isinstance(made, type):
         return UNKNOWN
-    parameters = inspect.signature(made.__init__).parameters.values()  # type: ignore[misc]
+    parameters = _init_parameters(made).values()
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     return describe(made, defaults | factory.keywords)
 
 
 def describe(cls: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A class, with those of `arguments` that its constructor takes. One that is lacking is `UNKNOWN`."""
-    _, *parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+    _, *parameters = _init_parameters(cls).values()
     names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     if any(each.kind is each.VAR_KEYWORD for each in parameters):
         names += [name for name in arguments if name not in ("args", "kwargs")]

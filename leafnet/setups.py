@@ -47,7 +47,7 @@ class SetUp:
     limits: list[float]
 
     @classmethod
-    def of(cls, traits: np.ndarray, labels: np.ndarray) -> "SetUp | None":
+    def of(cls, traits: np.ndarray, labels: np.ndarray) -> SetUp | None:
         """None unless leaves were found in most of the photos, of two classes or more."""
         if not mostly_leaves(traits):
             return None

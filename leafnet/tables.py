@@ -230,7 +230,7 @@ def _close_up(sheet: bytes) -> bytes:
     return CELL_COLUMN.sub(lambda match: match[1] + moved[match[2]], sheet)
 
 
-def _sheet_rows(sheet: "CalamineSheet") -> NumberedRows:
+def _sheet_rows(sheet: CalamineSheet) -> NumberedRows:
     from python_calamine import CellError
 
     def text(cell: object) -> str:

@@ -110,12 +110,12 @@ class Taxonomy:
             raise LeafnetError("A taxonomy lists each class once. Use Taxonomy.from_lineages for rows that repeat.")
 
     @classmethod
-    def from_lineages(cls, ranks: Sequence[str], lineages: Iterable[Sequence[str]]) -> "Taxonomy":
+    def from_lineages(cls, ranks: Sequence[str], lineages: Iterable[Sequence[str]]) -> Taxonomy:
         """Build from rows in any order, with repeats. Classes are sorted by name."""
         return cls(ranks, sorted(set(map(tuple, lineages)), key=lambda row: (natural_order(row[-1]), row)))
 
     @classmethod
-    def flat(cls, classes: Iterable[str], rank: str = "label") -> "Taxonomy":
+    def flat(cls, classes: Iterable[str], rank: str = "label") -> Taxonomy:
         """Classes with no ranks above them, in the order given."""
         return cls([rank], [(name,) for name in classes])
 

@@ -340,3 +340,18 @@ def test_under_slurm_only_a_jobs_own_checkpoint_is_resumed(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "8")
     with pytest.raises(LeafnetError, match="another SLURM job"):
         trainer_with().fit(tiny(), Noise())
+
+
+def test_a_criterion_may_be_annotated_with_types_that_are_not_imported():
+    class Scaled(torch.nn.Module):
+        def __init__(self, scale: Number = 2):  # noqa: F821
+            super().__init__()
+            self.scale = scale
+
+        def forward(self, logits: Tensor, labels: Tensor) -> Tensor:  # noqa: F821
+            return self.scale * torch.nn.functional.cross_entropy(logits, labels)
+
+    model = LeafClassifier("test_resnet", pretrained=False, criterion=Scaled())
+    trainer = Trainer(max_steps=1, enable_checkpointing=False, **QUIET)
+    trainer.fit(model, Noise())
+    assert trainer.global_step == 1 and model.hparams["criterion"]["init_args"] == {"scale": 2}

@@ -102,7 +102,7 @@ class _Tally:
         self.failed: list[str] = []
         self.embeddings: list[np.ndarray | None] = []
 
-    def add(self, picture: "Picture", answer: "Answer") -> tuple["Picture", "Answer"]:
+    def add(self, picture: Picture, answer: Answer) -> tuple[Picture, Answer]:
         if picture.pool is None:
             self.alone[answer.verdict] += 1
         elif answer.label or self.pooled.get(picture.pool.key, "error") == "error":

@@ -37,7 +37,7 @@ def wrapped(text: str, indent: str = "") -> str:
 def text_table(rows: Sequence[Mapping[str, Any]], indent: str = "") -> str:
     lines = [list(map(printable, line)) for line in _lines(rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join(indent + "  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines)
 
 
 def text_lines(rows: Iterable[Mapping[str, Any]], block: int = 200) -> Iterator[str]:

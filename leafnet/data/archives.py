@@ -133,7 +133,7 @@ def _untar(archive: Path, folder: Path) -> None:
             # Only contents are taken, never links or permissions.
             try:
                 source = contents.extractfile(member)
-            except (KeyError, RecursionError):
+            except KeyError, RecursionError:
                 source = None
             if source is None:
                 raise tarfile.TarError(f"'{member.name}' is a device, or a link to a folder or outside the archive")

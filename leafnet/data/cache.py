@@ -111,7 +111,7 @@ def _digest(texts: Sequence[str]) -> str:
 def _stamp(root: Path, path: str) -> str:
     try:
         status = os.stat(os.path.join(root, path))  # noqa: PTH116, PTH118 - pathlib triples the time on a million files.
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return path
     # The change time shows an edit even where the copy kept the old size and modification time.
     return f"{path}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

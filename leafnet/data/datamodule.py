@@ -259,7 +259,7 @@ class LeafDataModule(LightningDataModule):
             rows.append(row | {"hash": digest} | ({"sitting": each.sitting} if has_sittings else {}))
         return rows
 
-    def stored_split(self, table: list[dict[str, str]], split: str, fingerprint: str) -> "LeafDataModule":
+    def stored_split(self, table: list[dict[str, str]], split: str, fingerprint: str) -> LeafDataModule:
         """A copy that holds exactly one split of a run's `split_table`, whatever has been added to the data since."""
         if not (stored := [row for row in table if row["split"] == split]):
             raise LeafnetError(f"The run has no {split} images. Score other data with --data.root.")
@@ -278,7 +278,7 @@ class LeafDataModule(LightningDataModule):
         data.training_hashes = {row["hash"]: "" for row in table if row["split"] == "train"}
         return data
 
-    def as_other_data(self, split: str) -> "LeafDataModule":
+    def as_other_data(self, split: str) -> LeafDataModule:
         """A copy for a model of other data. It holds the `split` that the data gives or, without one, every image."""
         reader = copy.copy(self)
         if not self.levels:
@@ -290,7 +290,7 @@ class LeafDataModule(LightningDataModule):
             raise LeafnetError(f"{index.root} has no images to score: it has no {split} split.")
         return self._holding(index, split)
 
-    def _holding(self, index: Index, split: str) -> "LeafDataModule":
+    def _holding(self, index: Index, split: str) -> LeafDataModule:
         data = copy.copy(self)
         vars(data).pop("store", None)
         data.index, data.splits, data.warnings = index, np.full(len(index), split), list(index.warnings)

@@ -52,7 +52,7 @@ class Index:
     @classmethod
     def from_records(
         cls, root: Path, ranks: Sequence[str], records: Iterable[Record], layout: str = "records"
-    ) -> "Index":
+    ) -> Index:
         paths, seen_as, splits, groups, sittings = [], [], [], [], []
         lineages: dict[Lineage, int] = {}
         for path, lineage, split, group, sitting in records:
@@ -66,7 +66,7 @@ class Index:
         if any(splits) and (odd := set(splits) - set(SPLITS)):
             raise LeafnetError(f"{root}: give every image one of the splits {SPLITS}, or none; not {sorted(odd)}.")
 
-        def under(taxonomy: Taxonomy) -> "Index":
+        def under(taxonomy: Taxonomy) -> Index:
             labels = taxonomy.positions(lineage[-1] for lineage in lineages)[seen_as]
             return cls(root, taxonomy, paths, labels, np.array(splits, dtype="U5"), groups, sittings, layout)
 
@@ -83,9 +83,9 @@ class Index:
 
     def records(self) -> Iterator[Record]:
         lineages = (self.taxonomy.lineages[label] for label in self.labels)
-        return map(Record, self.paths, lineages, self.splits.tolist(), self.groups, self.sittings)
+        return map(Record, self.paths, lineages, self.splits.tolist(), self.groups, self.sittings, strict=True)
 
-    def subset(self, rows: Sequence[int]) -> "Index":
+    def subset(self, rows: Sequence[int]) -> Index:
         """Some of the images, under the same taxonomy."""
         return replace(
             self,

@@ -47,7 +47,7 @@ class Batch:
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.images, self.labels))
 
-    def to(self, device: torch.device, **options: Any) -> "Batch":
+    def to(self, device: torch.device, **options: Any) -> Batch:
         return replace(self, images=self.images.to(device, **options), labels=self.labels.to(device, **options))
 
 

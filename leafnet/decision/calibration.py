@@ -54,7 +54,7 @@ class Calibration:
     caveats: list[str] = field(default_factory=list)
 
     @classmethod
-    def fit(cls, held_out: HeldOut | None, caveats: list[str] | None = None) -> "Calibration":
+    def fit(cls, held_out: HeldOut | None, caveats: list[str] | None = None) -> Calibration:
         if held_out is None or len(held_out) < MIN_FOR_DISTANCE or not np.isfinite(held_out.evidence.logits).all():
             return cls()
         leaves, labels, count = held_out.evidence, held_out.labels, len(held_out)

@@ -28,7 +28,7 @@ class Evidence(NamedTuple):
     leaves: np.ndarray
 
     @classmethod
-    def of(cls, logits: np.ndarray, similarity: np.ndarray, distance: np.ndarray | None = None) -> "Evidence":
+    def of(cls, logits: np.ndarray, similarity: np.ndarray, distance: np.ndarray | None = None) -> Evidence:
         """Single leaves in the training set-up, from their `[rows, classes]` cosines with the prototypes.
 
         A network that gives no `distance` of its own gets that from the nearest prototype.
@@ -38,13 +38,13 @@ class Evidence(NamedTuple):
         return cls(logits, cosine_novelty(similarity), distance, np.zeros(len(logits)), np.ones(len(logits), int))
 
     @classmethod
-    def joined(cls, parts: Sequence["Evidence"]) -> "Evidence":
+    def joined(cls, parts: Sequence[Evidence]) -> Evidence:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def take(self, rows: np.ndarray | slice) -> "Evidence":
+    def take(self, rows: np.ndarray | slice) -> Evidence:
         return Evidence(*(part[rows] for part in self))
 
-    def pooled(self, groups: np.ndarray | None = None) -> "Evidence":
+    def pooled(self, groups: np.ndarray | None = None) -> Evidence:
         """The mean of each group of single leaves, in the order of `np.unique(groups)`. By default all are one group.
 
         >>> leaves = Evidence.of(np.array([[4.0, 0], [0, 2], [2, 0]]), np.zeros((3, 2)))

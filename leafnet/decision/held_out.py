@@ -41,11 +41,11 @@ class HeldOut:
         plants = self.plants
         return self.evidence.pooled(plants), self.labels[np.unique(plants, return_index=True)[1]]
 
-    def without_hashes(self, hashes: Collection[str]) -> "HeldOut":
+    def without_hashes(self, hashes: Collection[str]) -> HeldOut:
         """The same leaves, with these photos' marked as unable to check a tag."""
         return replace(self, hashes=np.where(np.isin(self.hashes, list(hashes)), "", self.hashes))
 
-    def without_lone_leaves(self, known_classes: int) -> "HeldOut":
+    def without_lone_leaves(self, known_classes: int) -> HeldOut:
         """Enrolled leaves, less each that is the only one of a new class: it had no prototype to be held out from."""
         rows = (self.labels < known_classes) | (np.bincount(self.labels)[self.labels] > 1)
         return HeldOut(self.evidence.take(rows), *(getattr(self, name)[rows] for name in COLUMNS))
@@ -59,7 +59,7 @@ class HeldOut:
                 own.append(row)
         return rows
 
-    def extended(self, new: "HeldOut") -> "HeldOut":
+    def extended(self, new: HeldOut) -> HeldOut:
         """These leaves and then enrolled ones, whose scores may have more classes.
 
         An old leaf was never scored for a new class. Cosines are symmetric, so it is taken to prefer its own class to
@@ -85,7 +85,7 @@ class HeldOut:
         return contents.getvalue()
 
     @classmethod
-    def from_bytes(cls, contents: bytes) -> "HeldOut":
+    def from_bytes(cls, contents: bytes) -> HeldOut:
         with np.load(io.BytesIO(contents)) as arrays:
             return cls(Evidence(*(arrays[name] for name in Evidence._fields)), *(arrays[name] for name in COLUMNS))
 

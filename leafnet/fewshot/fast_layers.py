@@ -32,7 +32,7 @@ def _private_operators_work() -> bool:
     try:
         products = [kind(2 * torch.eye(2), None) for kind in (_onednn_linear, _onednn_convolution)]
         return all(product(torch.ones(1, 2)).tolist() == [[2, 2]] for product in products)
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False
 
 

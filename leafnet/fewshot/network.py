@@ -74,7 +74,7 @@ class PrototypeNetwork(PrototypeHead):
         leaves = {"leaf_pooling": True, "steady": self.steady, "blades": self.blades}
         return spec | leaves if self.leaf_pooling else spec
 
-    def train(self, mode: bool = True) -> "PrototypeNetwork":
+    def train(self, mode: bool = True) -> PrototypeNetwork:
         """Always in evaluation mode: frozen weights alone would leave BatchNorm's statistics moving."""
         return super().train(False)
 

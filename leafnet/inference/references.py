@@ -54,7 +54,7 @@ class References:
         self._pictures: dict[str, list[bytes | Path]] = defaultdict(list)
 
     @classmethod
-    def open(cls, model: str | Path, engine: Engine | None = None) -> "References":
+    def open(cls, model: str | Path, engine: Engine | None = None) -> References:
         """Those of a model, which may be none. An export's are read through its open `engine`."""
         references, folder = cls(), model_folder(model)
         if isinstance(engine, OnnxEngine):
@@ -80,7 +80,7 @@ class References:
     def first(self, name: str) -> bytes | None:
         return next(iter(self.of(name)), None)
 
-    def add(self, names: Sequence[str], groups: Sequence[str], load: Callable[[int], np.ndarray]) -> "References":
+    def add(self, names: Sequence[str], groups: Sequence[str], load: Callable[[int], np.ndarray]) -> References:
         """Fill each class's free places from labelled images, from different plants where it has several.
 
         Args:
@@ -99,7 +99,7 @@ class References:
                 self._pictures[names[row]].append(to_jpeg(load_square(load(row), SIDE, "pad")))
         return self
 
-    def add_whole_photos(self, files: Sequence[Path]) -> "References":
+    def add_whole_photos(self, files: Sequence[Path]) -> References:
         """Keep a few of the training photos uncut, from all through the list, to show how they were taken."""
         self._pictures[WHOLE_PHOTOS] = list(files[:: math.ceil(len(files) / PER_CLASS)])
         return self

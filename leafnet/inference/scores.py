@@ -28,10 +28,10 @@ class ScoredPhoto(NamedTuple):
     unfamiliar: np.ndarray
     embeddings: np.ndarray
 
-    def leaf(self, row: int) -> "ScoredPhoto":
+    def leaf(self, row: int) -> ScoredPhoto:
         return self.take(slice(row, row + 1))
 
-    def take(self, rows: np.ndarray | slice) -> "ScoredPhoto":
+    def take(self, rows: np.ndarray | slice) -> ScoredPhoto:
         return ScoredPhoto(self.finding, self.evidence.take(rows), self.unfamiliar[rows], self.embeddings[rows])
 
     def note(self, card: ModelCard) -> str:

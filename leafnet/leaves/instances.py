@@ -47,7 +47,7 @@ class Detection:
     def area(self) -> float:
         return float(self.tissue[self.region].sum() * self.step.prod())
 
-    def share_in(self, other: "Detection") -> float:
+    def share_in(self, other: Detection) -> float:
         """The share of its region that lies in the other's."""
         if not overlap(self.box, other.box):
             return 0

@@ -38,7 +38,7 @@ class Maps(NamedTuple):
 
 
 @cache
-def _session() -> "onnxruntime.InferenceSession":
+def _session() -> onnxruntime.InferenceSession:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -27,7 +27,7 @@ class Leaf:
     holes: tuple[np.ndarray, ...] = ()
 
     @classmethod
-    def from_box(cls, box: Box) -> "Leaf":
+    def from_box(cls, box: Box) -> Leaf:
         left, top, right, bottom = box
         return cls(np.array([[left, top], [right, top], [right, bottom], [left, bottom]], np.float32))
 
@@ -46,7 +46,7 @@ class Leaf:
     def blade(self) -> Blade:
         return find_blade(self.outline)
 
-    def stretched(self, factor: float) -> "Leaf":
+    def stretched(self, factor: float) -> Leaf:
         """With its y multiplied by `factor`."""
         if factor == 1:
             return self

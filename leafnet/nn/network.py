@@ -25,7 +25,7 @@ class Output(NamedTuple):
     maps: Sequence[Tensor] = ()
     tokens: Tensor | None = None
 
-    def split(self, sizes: list[int]) -> list["Output"]:
+    def split(self, sizes: list[int]) -> list[Output]:
         """One output for each run of images."""
         tokens = [None] * len(sizes) if self.tokens is None else self.tokens.split(sizes)
         parts = zip(tokens, *(each.split(sizes) for each in (self.logits, self.features, *self.maps)), strict=True)

@@ -18,7 +18,7 @@ class ClassSums:
     products: Tensor
 
     @classmethod
-    def zeros(cls, classes: int, width: int) -> "ClassSums":
+    def zeros(cls, classes: int, width: int) -> ClassSums:
         return cls(torch.zeros(classes), torch.zeros(classes, width), torch.zeros(width, width, dtype=torch.float64))
 
     def add(self, features: Tensor, labels: Tensor) -> None:
@@ -33,7 +33,7 @@ class ClassSums:
         precise = changes.double()
         self.products.addmm_(precise.T, precise)
 
-    def __add__(self, other: "ClassSums") -> "ClassSums":
+    def __add__(self, other: ClassSums) -> ClassSums:
         return ClassSums(self.counts + other.counts, self.sums + other.sums, self.products + other.products)
 
     @property
@@ -46,7 +46,7 @@ class ClassSums:
         means = self.means.double()
         return (self.products - means.T @ (self.counts.double()[:, None] * means)) / float(self.counts.sum())
 
-    def whitenings(self, shrinkages: list[float]) -> list["Whitening"]:
+    def whitenings(self, shrinkages: list[float]) -> list[Whitening]:
         """For each shrinkage s: standardise, then whiten by `S + s * mean eigenvalue of S * I`, S within classes."""
         counts, means, total = self.counts.double(), self.means.double(), float(self.counts.sum())
         variance = (self.products.diagonal() / total - (counts @ means / total).square()).clamp(min=0)

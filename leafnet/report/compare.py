@@ -66,7 +66,7 @@ class Comparison:
     notes: list[str]
 
     @classmethod
-    def of(cls, paths: Iterable[str | Path], tuned: Sequence[str], baseline: str | None, ranks: bool) -> "Comparison":
+    def of(cls, paths: Iterable[str | Path], tuned: Sequence[str], baseline: str | None, ranks: bool) -> Comparison:
         folders = find_runs(paths)
         if not folders:
             raise LeafnetError("Name a run, or a folder of runs, to compare.")

@@ -43,7 +43,7 @@ class ScoredRun:
     by_frequency: dict[str, dict[str, Any]]
 
     @classmethod
-    def load(cls, folder: RunFolder) -> "ScoredRun":
+    def load(cls, folder: RunFolder) -> ScoredRun:
         results = folder.read_results()
         part = "test" if "test" in results else "cross_validation"
         if part not in results:

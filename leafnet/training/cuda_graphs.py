@@ -103,7 +103,7 @@ class Recording:
         ]
 
     @classmethod
-    def of(cls, network: nn.Module, run: TrainingPass, images: Tensor) -> "Recording | None":
+    def of(cls, network: nn.Module, run: TrainingPass, images: Tensor) -> Recording | None:
         """Record without a trace: BatchNorm's statistics and the random state are put back."""
         weights: list[Tensor] = [weight for weight in network.parameters() if weight.requires_grad]
         if not weights:

@@ -146,7 +146,7 @@ def _names(code: CodeType, operations: tuple[str, ...]) -> Iterator[str]:
 def _source(function: FunctionType) -> str:
     try:
         tree: Any = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):  # It was typed at a prompt, or is a lambda in the middle of a statement.
+    except OSError, SyntaxError:  # It was typed at a prompt, or is a lambda in the middle of a statement.
         code = function.__code__
         return repr([code.co_code, code.co_names, [each for each in code.co_consts if not isinstance(each, CodeType)]])
     if isinstance(tree.body[0], ast.FunctionDef) and ast.get_docstring(tree.body[0]) is not None:

@@ -73,7 +73,8 @@ def read_table(
     table.filled(path_column, table.cells(path_column))
     lineages, sittings = list(zip(*taxa, strict=True)), table.names(sitting_by) if sitting_by else blank
     _check_one_label(table, table.paths, lineages)
-    index = build_index(file.parent, ranks, list(map(Record, table.paths, lineages, splits, groups, sittings)), layout)
+    records = list(map(Record, table.paths, lineages, splits, groups, sittings, strict=True))
+    index = build_index(file.parent, ranks, records, layout)
     index.warnings += warnings + table.unlisted_warnings()
     return index
 

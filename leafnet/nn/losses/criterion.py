@@ -1,6 +1,7 @@
 """How leafnet calls a criterion, whether its own, torch's or a researcher's."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,7 +20,7 @@ EXTRAS = ("features", "bank", "taxonomy")
 @cache
 def _arguments(forward: Callable[..., Any], owner: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """What a criterion's `forward` takes by position, and what by name."""
-    signature = inspect.signature(forward)
+    signature = inspect.signature(forward, annotation_format=Format.FORWARDREF)  # A type may not be imported.
     names = signature.parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in names.values())
     extras = tuple(name for name in EXTRAS if takes_all or name in names)

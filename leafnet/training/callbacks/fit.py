@@ -92,7 +92,7 @@ class StartTraining(ModelCallback):
                     weight.requires_grad_()
 
 
-def start_bank(model: "LeafClassifier") -> None:
+def start_bank(model: LeafClassifier) -> None:
     """Start an empty bank from the network's class means over the training images, and the head if it is asked for."""
     if model.bank.prototypes.any():
         return
@@ -108,7 +108,7 @@ def start_bank(model: "LeafClassifier") -> None:
         start_head(network.classifier, sums)
 
 
-def _measure_batch_norms(model: "LeafClassifier") -> None:
+def _measure_batch_norms(model: LeafClassifier) -> None:
     """Training normalises by the statistics of these images, so the prototypes must be measured with them too."""
     data = given_data(model.trainer)
     loader = data.train_dataloader() if isinstance(data, LightningDataModule) else data
@@ -116,7 +116,7 @@ def _measure_batch_norms(model: "LeafClassifier") -> None:
     update_bn((model.trainer.strategy.batch_to_device(batch)[0] for batch in batches), model.network)
 
 
-def _features(model: "LeafClassifier", loader: Any, sums: ClassSums | None) -> Iterator[tuple[Tensor, Tensor]]:
+def _features(model: LeafClassifier, loader: Any, sums: ClassSums | None) -> Iterator[tuple[Tensor, Tensor]]:
     shard = Shard(loader)
     for step, batch in enumerate(progress(loader, "Starting the prototypes", unit="batch")):
         images, labels = model.trainer.strategy.batch_to_device(batch)[:2]
