@@ -50,7 +50,7 @@ def main():
     parser = parser_for(__doc__)
     parser.add_argument("--recipe", default="quick.yaml")
     parser.add_argument("--sets", nargs="+", default=SETS)
-    parser.add_argument("--episodes", type=int, default=3)
+    parser.add_argument("--episodes", type=int, default=10)
     options = parser.parse_args()
     recipe = Recipe(options.recipe)
     for name in options.sets:

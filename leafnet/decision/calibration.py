@@ -19,7 +19,7 @@ CONFIDENCES = np.array([*np.arange(0.5, 0.985, 0.01), 0.99, 0.995, 0.999]).round
 CAUTION = 0.5  # How many answers' weight the least confidence has in an estimate of precision.
 RATIOS = np.geomspace(1e-4, 0.6, 80)
 # The shares of known leaves that each limit is set to exclude.
-UNUSUAL_RATE, NOVEL_RATE, FOREIGN_RATE = 0.06, 0.04, 0.015
+UNUSUAL_RATE, NOVEL_RATE, FOREIGN_RATE = 0.06, 0.04, 0.0175
 # These are assumed, since a collection cannot measure them. The first serves where no held-out plant has two leaves.
 # In quite another set-up, the temperature grows by the share that is second, and a known leaf's novelty by the third.
 USUAL_CORRELATION, SHIFT_TEMPERATURE, SHIFT_NOVELTY = 0.4, 0.8, 0.15
