@@ -1,4 +1,4 @@
-# An identifier in a minute on a laptop: each leaf cut out, two frozen backbones, and whitened prototypes
+# An identifier in a minute or two on a laptop: each leaf cut out, two frozen backbones, and whitened prototypes
 model:
   backbone: convnext_tiny.fb_in22k
   frozen:
