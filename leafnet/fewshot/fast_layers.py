@@ -28,8 +28,9 @@ def _has_onednn(device: torch.device) -> bool:
 
 @cache
 def _private_operators_work() -> bool:
-    """torch does not promise to keep those that `FastLinear` uses, which falls back on `linear` without them."""
+    """torch does not promise to keep those that this module uses. Without them, `FastLinear` falls back on `linear`."""
     try:
+        torch.ops.mkldnn._is_mkldnn_bf16_supported()
         products = [kind(2 * torch.eye(2), None) for kind in (_onednn_linear, _onednn_convolution)]
         return all(product(torch.ones(1, 2)).tolist() == [[2, 2]] for product in products)
     except AttributeError, RuntimeError, TypeError:
